@@ -1,0 +1,20 @@
+"""FedAvg, FedProx, SCAFFOLD and FedNova for Flower."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedbloom.simulation import Result, simulate
+    from fedbloom.tasks.task import Task
+
+__all__ = ["Result", "Task", "simulate"]
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `import fedbloom` does not import torch.
+_HOMES = {"Result": "simulation", "Task": "tasks.task", "simulate": "simulation"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedbloom' has no attribute {name!r}")
+    return getattr(import_module(f"fedbloom.{_HOMES[name]}"), name)

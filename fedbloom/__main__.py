@@ -1,0 +1,3 @@
+from fedbloom.cli.main import main
+
+main()

@@ -1,0 +1,57 @@
+"""The settings as command-line options, and a parser whose errors are one helpful line."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fedbloom.errors import SettingsError, nearest
+from fedbloom.settings import DEFAULTS, Settings, anchored, read_toml
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, rest = super().parse_known_args(args, namespace)
+        if flags := [word.partition("=")[0] for word in rest if word.startswith("--")]:
+            known = self._option_string_actions
+            raise SettingsError(f"There is no option {flags[0]}. {nearest(flags[0], known)}")
+        return parsed, rest
+
+
+def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ("resume",)) -> None:
+    group = parser.add_argument_group("settings")
+    for field in Settings.model_fields.values():
+        name, default = str(field.alias), field.default
+        if name in without:
+            continue
+        flags = [f"--{name}", *["--rounds"] * (name == "num-server-rounds")]
+        shown = "" if default == "" or default is False else f" [{default}]"
+        kind: dict[str, Any] = {"metavar": "X"}
+        if isinstance(default, bool):
+            kind = {"action": argparse.BooleanOptionalAction}
+        text = f"{field.description}{shown}".replace("%", "%%")
+        group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=text, **kind)
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine",
+        default="local",
+        metavar="X",
+        help="local: this process, on one core. flower: Flower's engine, on all. [local]",
+    )
+
+
+def given(args: argparse.Namespace, file: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The config file's settings, whose paths start at that file, and then the options."""
+    config: Path | None = getattr(args, "config", None)
+    values = {}
+    if config:
+        values = anchored(read_toml(config) if file is None else file, config.absolute().parent)
+    options = {name: value for name, value in vars(args).items() if name in DEFAULTS}
+    return values | anchored(options, Path.cwd())

@@ -1,0 +1,14 @@
+"""Client halves for PyTorch: ready `NumPyClient`s, and `local_training` for your own loop."""
+
+from fedbloom.clients.client import FedNovaClient, FedProxClient, ScaffoldClient, TorchClient
+from fedbloom.clients.rule import LocalRule
+from fedbloom.clients.training import local_training
+
+__all__ = [
+    "FedNovaClient",
+    "FedProxClient",
+    "LocalRule",
+    "ScaffoldClient",
+    "TorchClient",
+    "local_training",
+]

@@ -1,0 +1,131 @@
+"""`NumPyClient`s for your own model and data."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from itertools import islice
+from typing import Any, ClassVar
+
+import torch
+from flwr.app import Context, Message, MessageType
+from flwr.client import NumPyClient
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from fedbloom.clients import loop, messages, weights
+from fedbloom.clients.state import StateStore
+from fedbloom.clients.training import Fit, local_training, rule_asked_for
+from fedbloom.errors import ProtocolError
+from fedbloom.tasks import batches, metrics
+from fedbloom.wire import Config, Vector
+
+
+@dataclass(eq=False)
+class TorchClient(NumPyClient):
+    """Trains a PyTorch model by whichever algorithm the server asks for.
+
+    `train_data` and `test_data` are map-style Datasets of (input, target), or DataLoaders.
+    `optimizer` makes one from the trainable parameters; the default is SGD. The server's config
+    can set `local-epochs` and `learning-rate`. The model trains on the device that it is on.
+    """
+
+    model: nn.Module
+    train_data: Dataset[Any] | DataLoader[Any]
+    test_data: Dataset[Any] | DataLoader[Any] | None = None
+    _: KW_ONLY
+    context: Context | StateStore | None = None  # needed by algorithms with client state
+    local_epochs: int = 1
+    batch_size: int = 32
+    learning_rate: float = 0.01
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    max_grad_norm: float = 0.0
+    loss: Callable[[Any, Any], Tensor] = nn.functional.cross_entropy
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None
+    augment: Callable[[Any], Any] | None = None  # applied to each training batch's inputs
+    work_share: float = 1.0  # a straggler stops after this share of its steps
+
+    rule: ClassVar[str | None] = None  # if set, any other algorithm is refused
+
+    def get_parameters(self, config: Config) -> list[Vector]:
+        return [weights.as_numpy(tensor).copy() for tensor in self.model.state_dict().values()]
+
+    def fit(self, parameters: list[Vector], config: Config) -> Fit:
+        if self.rule not in (None, asked := rule_asked_for(config)):
+            raise ProtocolError(
+                f"{type(self).__name__} runs {self.rule}, but the server asks for {asked}. Use "
+                "fedbloom's strategy of that name, or TorchClient, which follows the server."
+            )
+        optimizer = self._optimizer(config)
+        epochs = int(config.get("local-epochs", self.local_epochs))
+        with local_training(self.model, optimizer, (parameters, config), self.context) as training:
+            loss = loop.train(
+                self.model, optimizer, self._batches(epochs), self.loss, self.max_grad_norm
+            )
+        count = batches.count(self.train_data) if training.steps else 0
+        return training.reply(count, {"train-loss": loss, "steps": training.steps})
+
+    def evaluate(self, parameters: list[Vector], config: Config) -> tuple[float, int, Config]:
+        if self.test_data is None:
+            raise ProtocolError(
+                "This client has no test_data: give it some, or set "
+                "fraction_evaluate=0 in the strategy."
+            )
+        weights.load(self.model, parameters, messages.names_in(config))
+        tally = metrics.evaluate(self.model, self.test_data, self.loss)
+        scores = tally.scores()
+        # A mean of the clients' F1 scores is not the federation's, so none is sent.
+        accuracy: Config = {"accuracy": scores["accuracy"]} if "accuracy" in scores else {}
+        return scores.get("loss", 0.0), tally.count, accuracy
+
+    def answer(self, message: Message) -> Message:
+        """Reply to a train or evaluate message of the Message API."""
+        if message.metadata.message_type.startswith(MessageType.EVALUATE):
+            loss, count, scores = self.evaluate(*messages.read(message))
+            return messages.answer(message, None, count, {"loss": loss, **scores})
+        return messages.answer(message, *self.fit(*messages.read(message)))
+
+    def _optimizer(self, config: Config) -> torch.optim.Optimizer:
+        trainable = [p for p in self.model.parameters() if p.requires_grad]
+        if self.optimizer is None:
+            rate = float(config.get("learning-rate", self.learning_rate))
+            return torch.optim.SGD(
+                trainable, rate, self.momentum, weight_decay=self.weight_decay, foreach=True
+            )
+        optimizer = self.optimizer(trainable)
+        if "learning-rate" in config:  # keep the groups' rates in proportion
+            factor = float(config["learning-rate"]) / optimizer.defaults["lr"]
+            for group in optimizer.param_groups:
+                group["lr"] *= factor
+        return optimizer
+
+    def _batches(self, epochs: int) -> Iterator[batches.Batch]:
+        data = self.train_data
+        epoch: batches.Shuffled | DataLoader[Any]
+        if isinstance(data, DataLoader):
+            epoch = data
+        else:
+            epoch = batches.Shuffled(data, self.batch_size, bool(loop.batch_norms(self.model)))
+        stream: Iterable[batches.Batch] = (batches.as_pair(b) for _ in range(epochs) for b in epoch)
+        if self.work_share < 1:
+            stream = islice(stream, max(1, math.floor(self.work_share * epochs * len(epoch))))
+        for inputs, targets in stream:
+            yield (self.augment(inputs) if self.augment else inputs), targets
+
+
+class FedProxClient(TorchClient):
+    """A `TorchClient` that insists on FedProx, fedbloom's or Flower's."""
+
+    rule = "fedprox"
+
+
+class ScaffoldClient(TorchClient):
+    """A `TorchClient` that insists on SCAFFOLD. It needs `context`."""
+
+    rule = "scaffold"
+
+
+class FedNovaClient(TorchClient):
+    """A `TorchClient` that insists on FedNova."""
+
+    rule = "fednova"

@@ -1,0 +1,61 @@
+"""Where a client keeps its state between rounds: always at most two versions of it."""
+
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Context
+
+from fedbloom.wire import Vector
+
+
+class StateStore(Protocol):
+    def load(self, version: int) -> dict[str, Vector] | None:
+        """That version, or None if it is lost."""
+
+    def save(self, version: int, state: Mapping[str, Vector], keep: int) -> None:
+        """Store a new version, and drop all others but `keep`."""
+
+
+@dataclass(frozen=True)
+class ContextStore:
+    """In Flower's `context.state`, which lasts as long as the node and the run."""
+
+    context: Context
+    _PREFIX = "fedbloom.state."
+
+    def load(self, version: int) -> dict[str, Vector] | None:
+        record = self.context.state.array_records.get(f"{self._PREFIX}{version}")
+        return None if record is None else {name: a.numpy() for name, a in record.items()}
+
+    def save(self, version: int, state: Mapping[str, Vector], keep: int) -> None:
+        records = self.context.state
+        for key in list(records):
+            if key.startswith(self._PREFIX) and key != f"{self._PREFIX}{keep}":
+                del records[key]
+        records[f"{self._PREFIX}{version}"] = ArrayRecord({k: Array(v) for k, v in state.items()})
+
+
+@dataclass(frozen=True)
+class DiskStore:
+    """In a folder of one client's own, a file a version. The archive's checksum shows damage."""
+
+    folder: Path
+
+    def load(self, version: int) -> dict[str, Vector] | None:
+        try:
+            with (self.folder / f"{version}.npz").open("rb") as file, np.load(file) as archive:
+                return dict(archive)
+        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+            return None
+
+    def save(self, version: int, state: Mapping[str, Any], keep: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in self.folder.glob("*.npz"):
+            if path.stem != str(keep):
+                path.unlink(missing_ok=True)
+        # No rename is needed: the server names this version only after the reply has arrived.
+        np.savez(self.folder / f"{version}.npz", **state)

@@ -1,0 +1,75 @@
+"""The local engine: a `Grid` that calls a ClientApp in this process.
+
+This is the only file that uses names from outside Flower's public API: no message can be made
+until `TaskIdentity` is set, a Grid must have a `Run`, and only a Grid gives a message its id.
+"""
+
+import copy
+import itertools
+from collections.abc import Iterable
+
+from flwr.app import Context, Message, RecordDict, UserConfig
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+_SERVER = 1  # the node id of Flower's SuperLink
+
+
+class LocalGrid(Grid):
+    """A message is handled when its reply is pulled. A ClientApp's exception reaches the caller."""
+
+    def __init__(self, app: ClientApp, nodes: int, run_config: UserConfig | None = None) -> None:
+        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, _SERVER
+        self.app, self._run = app, Run.create_empty(1)
+        self.contexts = {
+            node: Context(
+                1,
+                node,
+                {"partition-id": i, "num-partitions": nodes},
+                RecordDict(),
+                run_config or {},
+            )
+            for i, node in enumerate(range(_SERVER + 1, _SERVER + 1 + nodes))
+        }
+        self._ids = itertools.count()
+        self._waiting: dict[str, Message] = {}
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        return list(self.contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        ids = []
+        for message in messages:
+            ids.append(str(next(self._ids)))
+            vars(message.metadata)["_message_id"] = ids[-1]
+            # Mods change content in place. The arrays are bytes, which a deep copy shares.
+            self._waiting[ids[-1]] = copy.deepcopy(message)
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        messages = [self._waiting.pop(i) for i in message_ids if i in self._waiting]
+        return [self.app(m, self.contexts[m.metadata.dst_node_id]) for m in messages]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        return self.pull_messages(self.push_messages(messages))

@@ -1,0 +1,111 @@
+"""A SuperLink of one's own: on loopback, without telemetry, and gone afterwards.
+
+Flower's own local SuperLink stays as a daemon, and gives every later run the directory and
+environment of the first. To run a `flwr` command against a private one:
+
+    python -m fedbloom.engines.superlink flwr run . --stream
+"""
+
+import os
+import site
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+
+from fedbloom import handover
+from fedbloom.engines.guard import guarded
+from fedbloom.errors import EngineError
+
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+def environment(flower_home: Path) -> dict[str, str]:
+    """The caller's, for Flower's programs, which find each other on the PATH."""
+    scripts = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
+    direct = ",".join(
+        filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"])
+    )
+    own = {"FLWR_HOME": str(flower_home), "PATH": os.pathsep.join(scripts), "PYTHONUTF8": "1"}
+    return {**os.environ, **QUIET, **own, "no_proxy": direct}
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def wait_for_port(port: int, process: subprocess.Popen[bytes], log: Path) -> None:
+    deadline = time.monotonic() + 120
+    while process.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.05)
+    raise EngineError(f"Nothing came to listen on port {port}. {tail(log)}")
+
+
+def tail(log: Path) -> str:
+    lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
+    return "\n".join([f"The end of {log}:", *lines[-8:]])
+
+
+def connect(flower_home: Path, **connection: object) -> None:
+    """Make this the connection that `flwr` commands use under that home."""
+    flower_home.mkdir(parents=True, exist_ok=True)
+    config = {"superlink": {"default": "fedbloom", "fedbloom": connection}}
+    (flower_home / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+
+
+def new_scratch() -> Path:
+    # Ray's sockets go under it, and a socket's path must be short.
+    return Path(tempfile.mkdtemp(prefix="fb", dir="/tmp" if os.name == "posix" else None))
+
+
+@dataclass(frozen=True)
+class SuperLink:
+    env: dict[str, str]  # under which `flwr` talks to it
+    process: subprocess.Popen[bytes]
+
+
+@contextmanager
+def private(scratch: Path, log: Path, extra: Mapping[str, str]) -> Iterator[SuperLink]:
+    """A SuperLink for simulations. It removes `scratch` when it ends."""
+    port = free_port()
+    connect(scratch / "flwr", address=f"127.0.0.1:{port}", insecure=True)
+    # Without this file in its home, Ray asks the cloud metadata addresses where it runs.
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    env = environment(scratch / "flwr") | {
+        "USERPROFILE" if os.name == "nt" else "HOME": str(scratch),
+        handover.HOME: str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes 127.0.0.1, on Linux too
+        "RAY_ADDRESS": "local",  # never a cluster that happens to be running
+        "RAY_TMPDIR": str(scratch),
+        **extra,
+    }
+    command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
+    with guarded([*command, "--port", str(port)], env, log, str(scratch)) as process:
+        wait_for_port(port, process, log)
+        yield SuperLink(env, process)
+
+
+if __name__ == "__main__":
+    folder = new_scratch()
+    with private(folder, folder / "superlink.log", {}) as link:
+        sys.exit(subprocess.call(sys.argv[1:], env=link.env))

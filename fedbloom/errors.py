@@ -1,0 +1,54 @@
+"""The failures that fedbloom explains. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedbloomError(Exception):
+    """Says what was wrong, where, and what to do."""
+
+
+class SettingsError(FedbloomError, ValueError):
+    """A setting cannot be used."""
+
+
+class DataError(FedbloomError, ValueError):
+    """A user's file is wrong or ambiguous."""
+
+
+class ProtocolError(FedbloomError):
+    """The server and a client do not run the same algorithm."""
+
+
+class QuorumError(FedbloomError):
+    """Too few clients gave a usable reply."""
+
+
+class DivergedError(FedbloomError):
+    """Training blew up."""
+
+    def __init__(self, message: str) -> None:
+        advice = "Try a smaller learning-rate or server-learning-rate, or set max-grad-norm."
+        super().__init__(message if advice in message else f"{message} {advice}")
+
+
+class RunFolderError(FedbloomError):
+    """A run folder cannot be read or written."""
+
+
+class EngineError(FedbloomError):
+    """Flower's engine failed. The run can go on from its checkpoint."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """Suggest the known word that was probably meant, or list them all."""
+    known = list(known)
+    if close := get_close_matches(word.lower(), known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"
+
+
+def one_line(error: BaseException) -> str:
+    """Describe any exception on one line."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, FedbloomError) else f"{type(error).__name__}: {text}"

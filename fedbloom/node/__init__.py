@@ -1,0 +1,1 @@
+"""fedbloom's own ClientApp: a node, and the clients that it hosts."""

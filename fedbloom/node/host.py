@@ -1,0 +1,163 @@
+"""Runs a node's clients one after the other, and sums their replies."""
+
+import bdb
+import errno
+import math
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from fedbloom import jobs, wire
+from fedbloom.algorithms import strategy_for
+from fedbloom.clients import TorchClient, weights
+from fedbloom.clients.messages import NAMES
+from fedbloom.clients.state import DiskStore
+from fedbloom.clients.training import Fit
+from fedbloom.errors import one_line
+from fedbloom.jobs import Job, Report
+from fedbloom.strategies.layout import Layout
+from fedbloom.strategies.replies import LOST_STATE, NOT_FINITE, BadReplyError, check_parts
+from fedbloom.strategies.sums import Sum
+from fedbloom.tasks import deadline, metrics, seeds
+from fedbloom.tasks.workload import Workload
+from fedbloom.wire import Vector
+
+T = TypeVar("T")
+
+
+class Host:
+    def __init__(self, workload: Workload, job: Job, packed: Vector, states: Path) -> None:
+        self.workload, self.settings, self.job, self.states = (
+            workload,
+            workload.settings,
+            job,
+            states,
+        )
+        tensors = workload.exchanged()
+        self.names = list(tensors)
+        self.model = jobs.unpack(packed, [weights.as_numpy(t) for t in tensors.values()])
+        self.layout = Layout("".join("01"[t.requires_grad] for t in tensors.values()))
+        self.report = Report()
+        torch.set_num_threads(self.settings.threads)
+
+    def train(self, config: Mapping[str, Any]) -> dict[str, Vector]:
+        sizes = strategy_for(self.settings).part_sizes(self.model, self.layout)
+        config, job, total = {**config, NAMES: "\n".join(self.names)}, self.job, Sum()
+
+        def checked(client: int, version: int, share: float, abandoned: threading.Event) -> Any:
+            arrays, count, notes = self._fit(
+                client, {**config, wire.STATE_FROM: version}, share, abandoned
+            )
+            parts = dict(zip(str(notes[wire.PARTS]).split(","), arrays, strict=True))
+            if notes[wire.STATE_LOST]:
+                raise BadReplyError(LOST_STATE)
+            if not count:
+                raise BadReplyError("it has no examples")
+            check_parts(parts, sizes)
+            if not math.isfinite(loss := float(notes["train-loss"])):
+                raise BadReplyError(NOT_FINITE)
+            return parts, count, loss
+
+        for client, version, share in zip(job.clients, job.versions, job.work_shares, strict=True):
+            if outcome := self._attempt(client, partial(checked, client, version, share)):
+                parts, count, loss = outcome
+                weight = wire.weight(count, self.settings.weighting)
+                self.report.counts[client] = count
+                self.report.loss_sum += loss * count
+                if len(job.clients) == 1:  # half the bytes of a float64 sum
+                    self.report.scale = weight
+                    return dict(parts)
+                total.add(parts, weight, {client: weight})
+        return total.parts
+
+    def evaluate(self) -> dict[str, Vector]:
+        workload, total = self.workload, metrics.Tally()
+
+        def tally(client: int, _: threading.Event) -> metrics.Tally:
+            data, task = workload.held_out(client), workload.task
+            workload.reset_scratch()
+            weights.load(workload.model, self.model, self.names)
+            seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
+            found = metrics.evaluate(workload.model, data, task.loss, task.metrics)
+            if not all(np.isfinite(value).all() for value in found.sums.values()):
+                raise BadReplyError(NOT_FINITE)
+            return found
+
+        for client in self.job.clients:
+            if (found := self._attempt(client, partial(tally, client))) and found.count:
+                self.report.counts[client] = found.count
+                self.report.scores.append(found.scores())
+                total.add(found.sums)
+        return total.sums
+
+    def describe(self, error: Exception) -> str:
+        """What the server is told of a client's exception."""
+        return one_line(error)
+
+    def _fit(
+        self, client: int, config: wire.Config, share: float, abandoned: threading.Event
+    ) -> Fit:
+        s, task = self.settings, self.workload.task
+
+        def augment(inputs: Any) -> Any:
+            if abandoned.is_set():
+                raise deadline.OverdueError
+            return task.augment(inputs)
+
+        def optimizer(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+            made = task.optimizer(parameters)
+            for group in made.param_groups:
+                group["lr"] *= s.learning_rate_decay ** (self.job.round - 1)
+            return made
+
+        trainer = TorchClient(
+            self.workload.model,
+            self.workload.train_data(client),
+            context=_Guarded(DiskStore(self.states / str(client)), abandoned),
+            local_epochs=s.local_epochs,
+            batch_size=s.batch_size,
+            max_grad_norm=float(s.max_grad_norm),
+            loss=task.loss,
+            optimizer=optimizer,
+            augment=augment,
+            work_share=share,
+        )
+        self.workload.reset_scratch()
+        seeds.seed_globals(s.seed, "train", self.job.round, client)
+        return trainer.fit(self.model, config)
+
+    def _attempt(self, client: int, work: Callable[[threading.Event], T]) -> T | None:
+        """One client's work. If it fails, the report says why, and the others go on."""
+        try:
+            return deadline.within(self.settings.round_timeout, work)
+        except BadReplyError as reason:
+            self.report.failures[client] = str(reason)
+        except deadline.OverdueError as reason:
+            self.report.failures[client] = str(reason)
+            self.workload.renew_model()
+        except Exception as error:
+            full = isinstance(error, OSError) and error.errno in (
+                errno.ENOSPC,
+                errno.EDQUOT,
+                errno.EFBIG,
+            )
+            if self.settings.debug or full or isinstance(error, bdb.BdbQuit):
+                raise
+            self.report.failures[client] = self.describe(error)
+        return None
+
+
+class _Guarded:
+    """Keeps an abandoned client from writing over the state of a later round."""
+
+    def __init__(self, store: DiskStore, abandoned: threading.Event) -> None:
+        self.load, self._store, self._abandoned = store.load, store, abandoned
+
+    def save(self, version: int, state: Mapping[str, Vector], keep: int) -> None:
+        if not self._abandoned.is_set():
+            self._store.save(version, state, keep)

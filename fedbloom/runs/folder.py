@@ -1,0 +1,162 @@
+"""A run folder's files, and the locks that keep a second writer out."""
+
+import csv
+import io
+import itertools
+import json
+import os
+import re
+import shlex
+import subprocess
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self, TypeAlias
+
+from filelock import FileLock, Timeout
+
+from fedbloom.errors import RunFolderError
+from fedbloom.settings import Settings, anchored, read_toml
+
+Row: TypeAlias = dict[str, Any]
+COLUMNS = ("round", "train-loss", "test-loss", "accuracy", "macro-f1", "clients", "seconds")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file so that a crash leaves either the old one or the new one."""
+    draft = path.with_name(path.name + ".part")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def as_text(cell: Any) -> Any:
+    """Keep a spreadsheet from running a user's text as a formula."""
+    risky = isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@")
+    return f"'{cell}" if risky and not re.fullmatch(r"[+-]?[\d.]+", cell) else cell
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    return text.getvalue()
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    text = csv_text(rows)
+    with replacing(path) as file:  # Excel takes a file for UTF-8 only if it has the mark
+        file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+
+
+def columns_of(history: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain(COLUMNS, *history)))
+
+
+def quoted(path: Path) -> str:
+    """As one word of a shell command."""
+    return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, settings: Settings, parent: Path) -> Self:
+        """A new folder at `settings.out`, or else under `parent`."""
+        name = re.sub(r"\W+", "-", settings.algorithm)
+        stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+        dated = (parent / (stem if i == 1 else f"{stem}-{i}") for i in itertools.count(1))
+        for path in [Path(settings.out)] if settings.out else dated:
+            cls.check_unused(settings)
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                (path / "checkpoint").mkdir()  # of two runs that start at once, only one gets it
+            except OSError as error:
+                if isinstance(error, FileExistsError) and not settings.out and path.is_dir():
+                    continue
+                raise RunFolderError(f"Cannot make {path}: {error.strerror}.") from error
+            return cls(path)
+        raise AssertionError
+
+    @staticmethod
+    def check_unused(settings: Settings) -> None:
+        path = Path(settings.out)
+        if settings.out and path.exists() and (not path.is_dir() or any(path.iterdir())):
+            resumable = (path / "config.toml").exists()
+            go_on = f", or continue it with: fedbloom resume {quoted(path)}" if resumable else "."
+            raise RunFolderError(f"{path} is not empty. Choose another `out`{go_on}")
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint" / "state.npz"
+
+    @property
+    def resume_command(self) -> str:
+        return f"fedbloom resume {quoted(self.path)}"
+
+    @contextmanager
+    def locked(self, role: str, patience: float = 0) -> Iterator[None]:
+        """The process that started a run is its "owner"; the ServerApp's is its "writer"."""
+        lock = FileLock(self.checkpoint.with_name(f"{role}.lock"), timeout=patience)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise RunFolderError(f"Another process is running in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write(self, name: str, text: str) -> None:
+        with replacing(self.path / name) as file:
+            file.write(text.encode())
+
+    def log(self, text: str) -> None:
+        with (self.path / "run.log").open("a", encoding="utf-8") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def settings(self) -> Settings:
+        if not (self.path / "config.toml").is_file():
+            raise RunFolderError(f"{self.path} is not a run folder: it has no config.toml.")
+        return Settings.parse(anchored(read_toml(self.path / "config.toml"), self.path))
+
+    def summary(self) -> Mapping[str, Any] | None:
+        """How the run ended; None while it has not."""
+        path = self.path / "summary.json"
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def history(self) -> list[Row]:
+        try:
+            text = (self.path / "metrics.csv").read_text(encoding="utf-8-sig")
+            rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+            return [{k: json.loads(v) if v else None for k, v in row.items()} for row in rows]
+        except (OSError, ValueError, TypeError) as error:
+            raise RunFolderError(f"Cannot read {self.path / 'metrics.csv'}: {error}.") from error
+
+
+class MetricsFile:
+    """metrics.csv. It starts from the checkpoint's history, so no row is missing or doubled."""
+
+    def __init__(self, folder: RunFolder, history: Sequence[Row]) -> None:
+        self._path = folder.path / "metrics.csv"
+        self._rewrite(history)
+
+    def add_last(self, history: Sequence[Row]) -> None:
+        if not history[-1].keys() <= set(self._columns):
+            self._rewrite(history)
+            return
+        with self._path.open("a", encoding="utf-8", newline="") as file:
+            file.write(csv_text([map(history[-1].get, self._columns)]))
+
+    def _rewrite(self, history: Sequence[Row]) -> None:
+        self._columns = columns_of(history)
+        write_csv(self._path, [self._columns, *(map(row.get, self._columns) for row in history)])

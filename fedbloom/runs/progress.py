@@ -1,0 +1,93 @@
+"""What a person sees during a run: a bar on a terminal, and else a line a round."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from fedbloom.runs.folder import Row
+
+# Has one of the keys "start", "row", "note", "summary" and, from another process, "error".
+Event: TypeAlias = Mapping[str, Any]
+Listener: TypeAlias = Callable[[Event], None]
+
+
+def headline(row: Row) -> str:
+    shown = {
+        "loss": row.get("train-loss"),
+        "test loss": row.get("test-loss", row.get("client-loss")),
+        "accuracy": row.get("accuracy", row.get("client-accuracy")),
+        "epsilon": row.get("epsilon"),
+    }
+    return "  ".join(
+        f"{name} {value:.1%}" if name == "accuracy" else f"{name} {value:.4g}"
+        for name, value in shown.items()
+        if value is not None
+    )
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._bar: Progress | None = None
+        self._rounds = self._first = 0
+        self._started = 0.0
+
+    def __call__(self, event: Event) -> None:
+        if "start" in event:
+            self._start(event["done"], event["rounds"], event["start"])
+        elif "row" in event:
+            self._show(event["row"])
+        elif "note" in event:
+            self._console.print(event["note"])
+        elif "summary" in event:
+            self.close()
+            self._console.print(event["summary"])
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _start(self, done: int, rounds: int, text: str) -> None:
+        self.close()
+        self._console.print(text)
+        self._first, self._rounds, self._started = done, rounds, time.monotonic()
+        if self._console.is_terminal:
+            # Drawn only between rounds, and with the cursor on, so that a debugger can be used.
+            self._bar = Progress(
+                TextColumn("round {task.completed}/{task.total}"),
+                BarColumn(bar_width=14),
+                TextColumn("{task.description}"),
+                console=self._console,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._task = self._bar.add_task("", total=rounds, completed=done)
+            self._bar.start()
+            self._console.show_cursor()
+
+    def _show(self, row: Row) -> None:
+        done = row["round"]
+        left = (time.monotonic() - self._started) / (done - self._first) * (self._rounds - done)
+        minutes, seconds = divmod(round(left), 60)
+        text = f"{headline(row)}  {minutes}:{seconds:02} left"
+        if self._bar:
+            self._bar.update(self._task, completed=done, description=text, refresh=True)
+        else:
+            self._console.print(f"round {done}/{self._rounds}  {text}")
+
+
+def to_file(path: Path) -> Listener:
+    """Pass events on to the process that follows this file."""
+
+    def append(event: Event) -> None:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(event) + "\n")
+
+    return append

@@ -1,0 +1,1 @@
+"""fedbloom's own ServerApp: the rounds of one experiment."""

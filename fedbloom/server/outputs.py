@@ -1,0 +1,75 @@
+"""What a run leaves in its folder besides the checkpoint, and the summary that it ends on."""
+
+import io
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from fedbloom.clients import weights
+from fedbloom.runs.checkpoint import Checkpoint
+from fedbloom.runs.folder import RunFolder, replacing, write_csv
+from fedbloom.runs.progress import headline
+from fedbloom.server import stopping
+from fedbloom.settings import Settings
+from fedbloom.tasks.metrics import Tally
+from fedbloom.tasks.workload import Workload
+from fedbloom.wire import Vector
+
+
+def title(settings: Settings) -> str:
+    data = settings.task or f"{Path(settings.dataset).name} with {settings.model}"
+    return f"{settings.algorithm} on {data}, {settings.num_clients:,} clients"
+
+
+def finish(
+    folder: RunFolder,
+    workload: Workload,
+    checkpoint: Checkpoint,
+    tally: Tally | None,
+    note: Callable[[str], None],
+) -> str:
+    from fedbloom.runs import plots  # matplotlib is slow to import
+
+    history, settings, path = checkpoint.history, workload.settings, folder.path
+    _save_model(path / "model.pt", workload, checkpoint.model)
+    plots.curves(path / "curves.png", history, title(settings), note)
+    classes, survey = workload.task.classes, workload.survey
+    plots.partition(path / "partition.png", survey.sizes, survey.labels, classes, note)
+    if tally and "hits" in tally.sums:
+        table = tally.per_class()
+        if len(classes) != len(table["f1"]):
+            classes = [str(i) for i in range(len(table["f1"]))]
+        rows = zip(classes, *(column.tolist() for column in table.values()), strict=True)
+        write_csv(path / "per-class.csv", [("class", *table), *rows])
+        if "confusion" in tally.sums:
+            plots.confusion(path / "confusion.png", tally.sums["confusion"], classes, note)
+
+    seconds = sum(row["seconds"] for row in history)
+    early = len(history) < settings.num_server_rounds
+    lines = [
+        f"{'Stopped early after' if early else 'Finished'} {len(history)} rounds "
+        f"in {seconds:.1f} s: {headline(history[-1])}"
+    ]
+    if checkpoint.best:
+        _save_model(path / "best.pt", workload, checkpoint.best)
+        best = stopping.best_round(history)[0]
+        lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1])}")
+    if failed := sum(row.get("failed", 0) for row in history):
+        lines.append(f"A client was left out of a round {failed} time(s): see run.log.")
+    mark(folder, "stopped early" if early else "finished", len(history))
+    return "\n".join([*lines, f"Run folder: {path}"])
+
+
+def mark(folder: RunFolder, status: str, rounds: int) -> None:
+    folder.write("summary.json", json.dumps({"status": status, "rounds": rounds}) + "\n")
+
+
+def _save_model(path: Path, workload: Workload, model: Mapping[str, Vector]) -> None:
+    weights.load(workload.model, list(model.values()), list(model))
+    state = {name: t.cpu().contiguous() for name, t in workload.model.state_dict().items()}
+    buffer = io.BytesIO()  # torch would report a full disk as a garbled RuntimeError
+    torch.save(state, buffer)
+    with replacing(path) as file:
+        file.write(buffer.getbuffer())

@@ -1,0 +1,95 @@
+"""Everything that is checked before round 1, and the run folder that follows from it."""
+
+import importlib.util
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedbloom.algorithms import strategy_for
+from fedbloom.clients.rule import RULES
+from fedbloom.errors import RunFolderError, SettingsError
+from fedbloom.runs.checkpoint import Checkpoint
+from fedbloom.runs.folder import RunFolder
+from fedbloom.settings import Settings
+from fedbloom.tasks import workload as workloads
+from fedbloom.tasks.trial import trial
+from fedbloom.tasks.workload import Workload
+
+# What a resumed run may change. Data and weights may move, as their checksums guard them.
+_FREE = {
+    *("num-server-rounds", "evaluate-every", "tensorboard", "quorum", "round-timeout"),
+    *("node-timeout", "debug", "device", "threads", "out", "resume"),
+    *("dataset", "test-data", "data-dir", "weights"),
+}
+
+
+@contextmanager
+def prepared(given: Mapping[str, Any], parent: Path) -> Iterator[RunFolder]:
+    """A folder that is ready to run, new or resumed, which this process owns meanwhile."""
+    if resume := given.get("resume"):
+        folder = RunFolder(Path(resume))
+        saved = folder.settings()
+        with folder.locked("owner"):
+            # The engine of an owner that was killed may need a moment to end.
+            with folder.locked("writer", patience=10):
+                _reopen(folder, saved, given)
+            yield folder
+        return
+    settings = Settings.parse(given)
+    RunFolder.check_unused(settings)
+    workload = _checked(settings)
+    folder = RunFolder.create(settings, parent)
+    with folder.locked("owner"):
+        folder.write("config.toml", workload.settings.to_toml())
+        yield folder
+
+
+def checksums(workload: Workload) -> dict[str, int]:
+    return {"data": workload.survey.checksum, "model": workload.model_checksum()}
+
+
+def check_unchanged(checkpoint: Checkpoint, found: Mapping[str, int], folder: RunFolder) -> None:
+    for what, value in found.items():
+        if checkpoint.checksums[what] != value:
+            raise RunFolderError(
+                f"The {what} is not what the run in {folder.path} began with. Restore it, or "
+                "start a new run."
+            )
+
+
+def _reopen(folder: RunFolder, saved: Settings, given: Mapping[str, Any]) -> None:
+    if given.get("out") and Path(given["out"]).resolve() != folder.path.resolve():
+        raise SettingsError("A resumed run stays in its folder: leave `out` away.")
+    settings = saved.replace(**{k: v for k, v in given.items() if v != "auto"})
+    begun = folder.checkpoint.exists() or (folder.path / "metrics.csv").exists()
+    checkpoint = Checkpoint.load(folder.checkpoint) if begun else None
+    before = Settings.parse(checkpoint.settings) if checkpoint else saved
+    for name, value in settings.values().items():
+        if name not in _FREE and value != before.values()[name]:
+            raise SettingsError(
+                f"{name} was {before.values()[name]!r} and cannot become {value!r} in a resumed "
+                "run, as that would change the maths. Start a new run."
+            )
+    if checkpoint and len(checkpoint.history) > settings.num_server_rounds:
+        raise SettingsError(f"The run already has {len(checkpoint.history)} rounds: ask for more.")
+    workload = _checked(settings)
+    if checkpoint:
+        check_unchanged(checkpoint, checksums(workload), folder)
+    folder.write("config.toml", workload.settings.to_toml())
+
+
+def _checked(settings: Settings) -> Workload:
+    if (rule := strategy_for(settings).rule) not in RULES:
+        raise SettingsError(f"algorithm: its module defines no LocalRule named {rule!r}.")
+    if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise SettingsError("tensorboard needs the package of that name: pip install tensorboard")
+    workload = workloads.load(settings)
+    trial(workload)
+    if settings.patience and not (
+        settings.evaluate_every and (settings.fraction_evaluate or workload.test_data)
+    ):
+        raise SettingsError(
+            "patience needs test data or fraction-evaluate, and evaluate-every above 0."
+        )
+    return workload

@@ -1,0 +1,189 @@
+"""Every setting, declared once. The command line and docs/settings.md are derived from this."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from fedbloom.errors import SettingsError, nearest
+
+ALGORITHMS = ("fedavg", "fedprox", "scaffold", "fednova")
+DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+PARTITIONS = ("iid", "dirichlet", "labels", "quantity")
+_NAMES = {"algorithm": ALGORITHMS, "partition": PARTITIONS, "weighting": ("examples", "uniform")}
+_PATHS = ("dataset", "data-dir", "out", "resume")
+
+
+def _table(value: Any) -> Any:
+    """Flower's run config has no tables, so one may be written as text: 'a = 1, b = "x"'."""
+    try:
+        return tomllib.loads(f"t = {{{value}}}")["t"] if isinstance(value, str) else value
+    except tomllib.TOMLDecodeError:
+        raise ValueError("Write it like 'beta = 0.9, tau = 0.001'.") from None
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Settings(BaseModel):
+    """One experiment. Empty text means "not set", since Flower's run config has no null."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_default=True,
+        alias_generator=lambda name: name.replace("_", "-"),
+    )
+
+    algorithm: str = _setting("fedavg", f"{', '.join(ALGORITHMS)}, or module:attr.")
+    algorithm_options: Annotated[
+        dict[str, bool | int | float | str | list[float]], BeforeValidator(_table)
+    ] = _setting("", "Keyword arguments for your own algorithm, as in 'beta = 0.9, tau = 0.001'.")
+    proximal_mu: float = _setting(0.01, "FedProx's mu.", ge=0)
+    server_learning_rate: float = _setting(1.0, "Scales the server's step.", gt=0)
+    server_momentum: float = _setting(0.0, "Momentum of the server's step.", ge=0, lt=1)
+    weighting: str = _setting("examples", "A client's weight: examples or uniform.")
+
+    dataset: str = _setting("digits", f"{', '.join(DATASETS)}.")
+    data_dir: str = _setting("~/.cache/fedbloom", "Where downloads and decoded images are kept.")
+    model: str = _setting("auto", "auto, logistic, mlp, lenet or resnet18.")
+    task: str = _setting("", "Your Task as module:attr, in place of dataset, partition and model.")
+
+    num_clients: int = _setting(5, "The population.", ge=1, le=10_000_000)
+    fraction_train: float = _setting(1.0, "Share of clients sampled each round.", gt=0, le=1)
+    partition: str = _setting("dirichlet", f"{', '.join(PARTITIONS)}.")
+    alpha: float = _setting(0.5, "For dirichlet and quantity: smaller is more skewed.", gt=0)
+    labels_per_client: int = _setting(2, "For the labels partition.", ge=1)
+    feature_noise: float = _setting(
+        0.0, "Client i of N gets input noise of deviation feature-noise * (i + 1) / N.", ge=0
+    )
+    stragglers: float = _setting(
+        0.0, "Share of a cohort that takes only a random part of its steps.", ge=0, le=1
+    )
+
+    num_server_rounds: int = _setting(20, "Rounds to train. Also --rounds.", ge=1)
+    local_epochs: int = _setting(5, "Passes over a client's data each round.", ge=1)
+    batch_size: int = _setting(32, "Examples in a local step.", ge=1)
+    learning_rate: float = _setting(0.01, "Of the local optimizer.", gt=0)
+    learning_rate_decay: float = _setting(1.0, "Multiplies the rate after each round.", gt=0, le=1)
+    momentum: float = _setting(0.9, "Of local SGD.", ge=0, lt=1)
+    weight_decay: float = _setting(0.0, "Of local SGD.", ge=0)
+    max_grad_norm: Annotated[float, Field(ge=0)] | Literal["auto"] = _setting(
+        "auto", "Clips the uncorrected gradient; 0 is off. auto is 5, or off for your own Task."
+    )
+
+    evaluate_every: int = _setting(1, "Rounds between evaluations; 0 is the last only.", ge=0)
+    fraction_evaluate: float = _setting(
+        0.0, "Share of clients that evaluate on examples that they hold out.", ge=0, le=1
+    )
+    holdout: float = _setting(
+        0.2, "Share of its examples that a client holds out for fraction-evaluate.", gt=0, lt=1
+    )
+    patience: int = _setting(
+        0, "Stop after this many evaluations without a better one; 0 is never.", ge=0
+    )
+    tensorboard: bool = _setting(False, "Also write TensorBoard events into the run folder.")
+
+    quorum: float = _setting(0.5, "Share of a cohort needed for a round to count.", ge=0, le=1)
+    round_timeout: float = _setting(0.0, "Seconds that a client may take; 0 is no limit.", ge=0)
+    node_timeout: float = _setting(600.0, "Seconds to wait for nodes.", gt=0)
+    debug: bool = _setting(False, "Raise a client's error at once, with its traceback.")
+
+    seed: int = _setting(0, "Decides the partition, initial model, cohorts and batches.", ge=0)
+    device: str = _setting("cpu", "A PyTorch device, such as cpu or cuda.")
+    threads: int = _setting(
+        1, "Threads a client. More speed up large models, but change the rounding.", ge=1, le=1024
+    )
+    out: str = _setting("", "The run folder, which must be new. Default: a dated one in runs/.")
+    resume: str = _setting("", "A run folder to continue.")
+
+    @field_validator(*_NAMES)
+    @classmethod
+    def _known_name(cls, value: str, info: ValidationInfo) -> str:
+        names = _NAMES[str(info.field_name)]
+        if value not in names and (":" not in value or info.field_name != "algorithm"):
+            raise ValueError(nearest(value, names))
+        return value
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Raises a one-line `SettingsError` for what is wrong."""
+        try:
+            return cls.model_validate(by_name(values))
+        except ValidationError as error:
+            faults = {fault["loc"][:1]: _explain(fault) for fault in reversed(error.errors())}
+            raise SettingsError(" ".join(reversed(faults.values()))) from None
+
+    def values(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse(self.values() | by_name(changes))
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.values())
+
+
+DEFAULTS: dict[str, Any] = {str(f.alias): f.default for f in Settings.model_fields.values()}
+
+
+def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Key `values` by the settings' names as TOML spells them. Paths become text."""
+    named = {}
+    for key, value in values.items():
+        name = "num-server-rounds" if key == "rounds" else key.replace("_", "-")
+        if name not in DEFAULTS:
+            raise SettingsError(f"There is no setting {key!r}. {nearest(name, DEFAULTS)}")
+        if name in named:
+            raise SettingsError(f"{name} is given twice, under two spellings.")
+        if isinstance(value, bool) and not isinstance(DEFAULTS[name], bool):
+            raise SettingsError(f"{name} cannot be {value}: it is not a switch.")
+        named[name] = str(value) if isinstance(value, Path) else value
+    return named
+
+
+def anchored(values: Mapping[str, Any], base: Path | None) -> dict[str, Any]:
+    """Make the paths in `values` absolute. Without a `base`, a relative one is refused."""
+    named = by_name(values)
+    for name in _PATHS:
+        value = named.get(name)
+        if not value or not isinstance(value, str) or (name == "dataset" and value in DATASETS):
+            continue
+        path = Path(value).expanduser()
+        if name == "dataset":
+            raise SettingsError(f"dataset cannot be {value!r}. {nearest(value, DATASETS)}")
+        if base is None and not path.is_absolute():
+            raise SettingsError(
+                f"{name} is the relative path {value!r}, but `flwr run` does not tell the app "
+                "your directory. Give an absolute path, or use `fedbloom run`."
+            )
+        named[name] = str(base / path if base else path)
+    return named
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise SettingsError(f"{path} is not TOML in UTF-8: {error}.") from None
+
+
+def _explain(fault: Any) -> str:
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    reason += "" if reason.endswith((".", "?")) else "."
+    return f"{fault['loc'][0]} cannot be {fault['input']!r}. {reason}" if fault["loc"] else reason

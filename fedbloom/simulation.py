@@ -1,0 +1,90 @@
+"""`simulate`: one experiment, start to finish."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedbloom import references
+from fedbloom.engines import flower
+from fedbloom.engines.local import LocalGrid
+from fedbloom.errors import DivergedError, FedbloomError, SettingsError, nearest
+from fedbloom.node.app import app as client_app
+from fedbloom.runs.folder import Row, RunFolder
+from fedbloom.runs.progress import Display, Listener
+from fedbloom.server import experiment
+from fedbloom.server.preparation import prepared
+from fedbloom.settings import anchored
+from fedbloom.tasks import seeds, workload
+
+ENGINES = ("local", "flower")
+_CODE = ("task", "algorithm", "model", "partition")  # settings that Python can give as objects
+
+
+@dataclass(frozen=True)
+class Result:
+    state_dict: dict[str, torch.Tensor]  # the final global model
+    history: list[Row]  # the rows of metrics.csv; a value that was not measured is None
+    folder: Path
+
+
+def simulate(*, engine: str = "local", progress: bool = True, **settings: Any) -> Result:
+    """Run one experiment. The other keywords are the settings, with underscores.
+
+    `task`, `algorithm`, `model` and `partition` may be objects. `resume` continues a run folder.
+    """
+    display = Display()
+    try:
+        folder = run(settings, engine, display if progress else lambda _: None)
+    finally:
+        display.close()
+    state = torch.load(folder.path / "model.pt", weights_only=True)
+    return Result(state, folder.history(), folder.path)
+
+
+def run(values: Mapping[str, Any], engine: str, listener: Listener) -> RunFolder:
+    if engine not in ENGINES:
+        raise SettingsError(f"engine cannot be {engine!r}. {nearest(engine, ENGINES)}")
+    if engine == "flower":
+        flower.check_installed()
+    with (
+        seeds.globals_kept(),
+        _by_reference(values) as given,
+        prepared(anchored(given, Path.cwd()), Path.cwd() / "runs") as folder,
+        resumable(folder),
+    ):
+        if engine == "local":
+            experiment.run(folder, LocalGrid(client_app, nodes=1), listener)
+        else:
+            workload.unload()
+            flower.run(folder, listener)
+    return folder
+
+
+@contextmanager
+def resumable(folder: RunFolder) -> Iterator[None]:
+    """Tell whoever meets an interruption or a fault how to go on."""
+    try:
+        yield
+    except (KeyboardInterrupt, FedbloomError) as error:
+        if not isinstance(error, DivergedError | SettingsError):
+            error.add_note(f"Continue with: {folder.resume_command}")
+        raise
+
+
+@contextmanager
+def _by_reference(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    named = {key: value for key, value in values.items() if value is not None}
+    for key in _CODE:
+        if not isinstance(thing := named.get(key, ""), str | os.PathLike):
+            named[key] = references.name_of(thing)
+            references.GIVEN[named[key]] = thing
+    try:
+        yield named
+    finally:
+        references.GIVEN.clear()
+        workload.unload()

@@ -1,0 +1,1 @@
+"""What is learnt: data, partitions, models and metrics. Nothing here knows of Flower."""

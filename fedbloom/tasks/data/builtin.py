@@ -1,0 +1,69 @@
+"""The data sets that have a name."""
+
+import socket
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from fedbloom.errors import DataError, one_line
+from fedbloom.tasks.data.examples import Data, Examples, Schema
+
+_IDX = "the four unpacked *-ubyte files"
+_TORCHVISION = {  # name: (class, folder, content)
+    "mnist": ("MNIST", "MNIST/raw", _IDX),
+    "fashion-mnist": ("FashionMNIST", "FashionMNIST/raw", _IDX),
+    "cifar10": ("CIFAR10", "cifar-10-batches-py", "the files of cifar-10-python.tar.gz"),
+    "cifar100": ("CIFAR100", "cifar-100-python", "the files of cifar-100-python.tar.gz"),
+}
+
+
+def load(name: str, data_dir: Path) -> Data:
+    if name == "digits":
+        return _digits()
+    train, test = (_torchvision(name, data_dir, train) for train in (True, False))
+    classes = tuple(map(str, range(10))) if name == "mnist" else tuple(train.classes)
+    examples = _examples(train)
+    return Data(Schema(classes=classes, shape=examples.inputs.shape[1:]), examples, _examples(test))
+
+
+def _digits() -> Data:
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    images = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
+    test = np.arange(len(labels)) % 5 == 0  # the same for every seed, as with the other sets
+    schema = Schema(classes=tuple(map(str, range(10))), shape=(1, 8, 8))
+    return Data(
+        schema, Examples(images[~test], labels[~test]), Examples(images[test], labels[test])
+    )
+
+
+def _torchvision(name: str, data_dir: Path, train: bool) -> Any:
+    from torchvision import datasets
+
+    class_name, folder, content = _TORCHVISION[name]
+    reader = getattr(datasets, class_name)
+    timeout = socket.getdefaulttimeout()
+    try:
+        try:
+            return reader(data_dir, train=train)
+        except RuntimeError:  # not there yet
+            data_dir.mkdir(parents=True, exist_ok=True)
+            socket.setdefaulttimeout(30)  # torchvision sets none, and would hang
+            with FileLock(data_dir / f"{name}.lock"):
+                return reader(data_dir, train=train, download=True)
+    except Exception as error:
+        raise DataError(
+            f"Cannot download or read {name} ({one_line(error)[:200]}). Put {content} in "
+            f"{data_dir / folder}, or set data-dir to where you have them."
+        ) from error
+    finally:
+        socket.setdefaulttimeout(timeout)
+
+
+def _examples(dataset: Any) -> Examples:
+    pixels = np.asarray(dataset.data)
+    images = pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2)
+    return Examples(images, np.asarray(dataset.targets, np.int64))

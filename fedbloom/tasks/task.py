@@ -1,0 +1,55 @@
+"""`Task`: what a federation learns. The built-in data sets and models are one too."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+if TYPE_CHECKING:
+    from fedbloom.settings import Settings
+
+
+class Task(ABC):
+    """Implement `model` and `train_data`; the rest is optional.
+
+    Random numbers from torch, NumPy's global generator and `random` are seeded before each call,
+    so every process sees the same model and data.
+    """
+
+    max_grad_norm: float = 0.0  # the default of the setting; the right bound depends on the loss
+    classes: Sequence[str] = ()  # the labels' names, for tables and plots
+    settings: "Settings"  # the run's, set before any method is called
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """A new model."""
+
+    @abstractmethod
+    def train_data(self, client_id: int) -> Dataset[Any]:
+        """A client's (input, target) pairs. A `TensorDataset` is the fastest."""
+
+    def test_data(self) -> Dataset[Any] | None:
+        """The server's test set."""
+        return None
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        """The mean loss over a batch."""
+        return nn.functional.cross_entropy(output, target)
+
+    def metrics(self, output: Any, target: Any) -> Mapping[str, float | Tensor]:
+        """Further metrics, each as its mean over a batch."""
+        return {}
+
+    def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        """A new optimizer, for one client and one round."""
+        s = self.settings
+        return torch.optim.SGD(
+            parameters, s.learning_rate, s.momentum, weight_decay=s.weight_decay, foreach=True
+        )
+
+    def augment(self, inputs: Any) -> Any:
+        """Change a training batch's inputs at random."""
+        return inputs

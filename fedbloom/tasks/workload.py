@@ -1,0 +1,141 @@
+"""A task made ready for a run: its data loaded once, and one model that all clients share."""
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, Subset
+
+from fedbloom import references
+from fedbloom.errors import FedbloomError, SettingsError, one_line
+from fedbloom.settings import Settings
+from fedbloom.tasks import batches, seeds
+from fedbloom.tasks.classification import Classification
+from fedbloom.tasks.data.examples import checksum
+from fedbloom.tasks.survey import Survey, survey
+from fedbloom.tasks.task import Task
+from fedbloom.wire import Vector
+
+_KEPT_DATASETS = 1024
+_KNOWN_CODE = ("torch.nn.", "torchvision.", "fedbloom.")
+
+
+class Workload:
+    def __init__(self, task: Task) -> None:
+        if task.settings.max_grad_norm == "auto":
+            task.settings = task.settings.replace(max_grad_norm=task.max_grad_norm)
+        self.task, self.settings = task, task.settings
+        self.device = _device(self.settings.device)
+        self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
+        self.renew_model()
+
+    def renew_model(self) -> None:
+        seeds.seed_globals(self.settings.seed, "model")
+        model = self.task.model()
+        if not isinstance(model, nn.Module):
+            raise SettingsError(f"The model must be an nn.Module, not a {type(model).__name__}.")
+        self.model = model.to(self.device)
+        # Faster convolutions. Only for code that is known not to call `.view()` on their output.
+        if all(type(m).__module__.startswith(_KNOWN_CODE) for m in model.modules()):
+            for module in model.modules():
+                if isinstance(module, nn.Conv2d):
+                    module.to(memory_format=torch.channels_last)
+        persistent = model.state_dict()
+        self._scratch = {n: b.clone() for n, b in model.named_buffers() if n not in persistent}
+
+    def reset_scratch(self) -> None:
+        """Undo what one client did to buffers outside the state dict, before the next."""
+        for name, initial in self._scratch.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, initial.clone())
+
+    def exchanged(self) -> dict[str, Tensor]:
+        """What travels each round: all but frozen parameters, and tied ones only once."""
+        first: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+                first.setdefault(id(tensor), (name, tensor))
+        return dict(first.values())
+
+    def model_checksum(self) -> int:
+        """Of the shapes and the frozen values, which every process must arrive at by itself."""
+        frozen = [p.numpy(force=True) for p in self.model.parameters() if not p.requires_grad]
+        shapes = [f"{name} {t.shape} {t.dtype}" for name, t in self.exchanged().items()]
+        return checksum(shapes, *frozen)
+
+    def train_data(self, client: int) -> Dataset[Any]:
+        return self._data(client)[1]
+
+    def held_out(self, client: int) -> Dataset[Any]:
+        return self._data(client)[2]
+
+    def held_out_size(self, size: Vector | int) -> Vector:
+        """A client keeps at least one example to train on."""
+        share = self.settings.holdout if self.settings.fraction_evaluate else 0
+        held = np.minimum(np.ceil(np.round(size * share, 6)), size - 1)
+        return np.asarray(np.maximum(held, 0), np.int64)
+
+    @cached_property
+    def test_data(self) -> Dataset[Any] | None:
+        seeds.seed_globals(self.settings.seed, "test data")
+        data = self.task.test_data()
+        return data if data is not None and batches.count(data) else None
+
+    @cached_property
+    def survey(self) -> Survey:
+        if isinstance(self.task, Classification):
+            return self.task.survey()
+        return survey(lambda c: self._data(c)[0], self.settings.num_clients, self.test_data)
+
+    def _load_data(self, client: int) -> tuple[Dataset[Any], Dataset[Any], Dataset[Any]]:
+        """All of a client's data, the part that it trains on, and the part that it holds out."""
+        seeds.seed_globals(self.settings.seed, "data", client)
+        data = self.task.train_data(client)
+        size = batches.count(data)
+        if not (held := int(self.held_out_size(size))):
+            return data, data, Subset(data, [])
+        order = seeds.generator(self.settings.seed, "holdout", client).permutation(size).tolist()
+        return data, Subset(data, order[held:]), Subset(data, order[:held])
+
+
+_loaded: list[Workload] = []
+
+
+def load(settings: Settings) -> Workload:
+    """The process's workload for these settings. Its own `settings` have no "auto" left."""
+    settings = settings.replace(out="", resume="")
+    if not (_loaded and _loaded[0].settings == settings):
+        unload()
+        _device(settings.device)
+        _loaded.append(Workload(own_task(settings) if settings.task else Classification(settings)))
+    return _loaded[0]
+
+
+def unload() -> None:
+    _loaded.clear()
+
+
+def own_task(settings: Settings) -> Task:
+    seeds.seed_globals(settings.seed, "task")
+    found = references.find("task", settings.task)
+    try:
+        task = found() if isinstance(found, type) and issubclass(found, Task) else found
+    except FedbloomError:
+        raise
+    except Exception as error:
+        raise SettingsError(f"task: cannot make {settings.task} ({one_line(error)}).") from error
+    if not isinstance(task, Task):
+        raise SettingsError(f"task: {settings.task} is not a fedbloom.Task or a subclass of it.")
+    task.settings = settings
+    return task
+
+
+def _device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).item()
+    except Exception as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise SettingsError(f"device cannot be {name!r} on this machine: {reason}.") from error
+    return torch.device(name)
