@@ -27,7 +27,9 @@ def strategy_for(settings: Settings) -> strategies.FedAvg:
     }
     if issubclass(kind, strategies.FedProx):
         options["proximal_mu"] = settings.proximal_mu
-    own = {key.replace("-", "_"): value for key, value in settings.algorithm_options.items()}
+    own: dict[str, Any] = {
+        key.replace("-", "_"): value for key, value in settings.algorithm_options.items()
+    }
     try:
         return kind(**options, **own)
     except TypeError as error:

@@ -30,6 +30,7 @@ def answer(message: Message, context: Context) -> Message:
         loaded = workload.load(Settings.parse(job.settings))
         if job.kind == "query":
             strategy_for(loaded.settings)
+            loaded.warm_up()
             if not Path(job.folder, "config.toml").exists():
                 raise RunFolderError(
                     f"The run folder {job.folder} is missing here: simulated nodes keep their "

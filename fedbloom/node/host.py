@@ -46,6 +46,7 @@ class Host:
         torch.set_num_threads(self.settings.threads)
 
     def train(self, config: Mapping[str, Any]) -> dict[str, Vector]:
+        self.workload.warm_up()  # not at the cost of a client's round-timeout
         sizes = strategy_for(self.settings).part_sizes(self.model, self.layout)
         config, job, total = {**config, NAMES: "\n".join(self.names)}, self.job, Sum()
 

@@ -11,7 +11,7 @@ from fedbloom.clients.rule import RULES
 from fedbloom.errors import RunFolderError, SettingsError
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import RunFolder
-from fedbloom.settings import Settings
+from fedbloom.settings import DEFAULTS, Settings, anchored
 from fedbloom.tasks import workload as workloads
 from fedbloom.tasks.trial import trial
 from fedbloom.tasks.workload import Workload
@@ -36,7 +36,7 @@ def prepared(given: Mapping[str, Any], parent: Path) -> Iterator[RunFolder]:
                 _reopen(folder, saved, given)
             yield folder
         return
-    settings = Settings.parse(given)
+    settings = Settings.parse(anchored(DEFAULTS | dict(given), None))
     RunFolder.check_unused(settings)
     workload = _checked(settings)
     folder = RunFolder.create(settings, parent)

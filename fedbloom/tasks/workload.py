@@ -45,6 +45,10 @@ class Workload:
         persistent = model.state_dict()
         self._scratch = {n: b.clone() for n, b in model.named_buffers() if n not in persistent}
 
+    def warm_up(self) -> None:
+        """A process's first optimizer takes seconds to import what it needs."""
+        torch.optim.SGD([torch.zeros(1)])
+
     def reset_scratch(self) -> None:
         """Undo what one client did to buffers outside the state dict, before the next."""
         for name, initial in self._scratch.items():

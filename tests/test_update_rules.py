@@ -1,0 +1,162 @@
+"""The four rules, on problems whose answers are known in closed form."""
+
+import numpy as np
+import pytest
+import torch
+from federations import (
+    APIS,
+    Blobs,
+    Bowls,
+    Point,
+    Q,
+    bowl_clients,
+    distance,
+    federate,
+    quick,
+    strategy,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedbloom import wire
+from fedbloom.clients import local_training
+from fedbloom.strategies.layout import Layout
+from fedbloom.strategies.sums import Sum
+
+ZERO = [np.zeros(1)]
+
+
+def solve(algorithm, steps, rounds, api="message", counts=None, server=None, **options):
+    clients = bowl_clients(Q, steps, counts, learning_rate=0.01, **options)
+    return federate(strategy(algorithm, api, **server or {}), clients, 2, ZERO, rounds)[0].item()
+
+
+def contraction(curvature, steps, momentum, rate=0.01):
+    """The share of the way to its own optimum that a client covers in a round."""
+    error, velocity = 1.0, 0.0
+    for _ in range(steps):
+        velocity = momentum * velocity + curvature * error
+        error -= rate * velocity
+    return 1 - error
+
+
+def test_fedavg_drifts_to_its_fixed_point():
+    pulls = [contraction(curvature, 10, 0.9) for curvature, _ in Q]
+    fixed_point = np.average([centre for _, centre in Q], weights=pulls)
+    assert fixed_point == pytest.approx(2.858, abs=5e-4)
+    assert solve("fedavg", [10, 10], 300, momentum=0.9) == pytest.approx(fixed_point, abs=1e-9)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_scaffold_reaches_the_optimum_under_momentum(api):
+    assert solve("scaffold", [10, 10], 300, api, momentum=0.9) == pytest.approx(3, abs=1e-9)
+
+
+def test_scaffold_reaches_the_optimum_with_unequal_steps():
+    assert solve("scaffold", [2, 20], 3000, momentum=0.9) == pytest.approx(3, abs=1e-9)
+
+
+@pytest.mark.parametrize(("weighting", "optimum"), [("examples", 2), ("uniform", 3)])
+def test_scaffold_reaches_the_weighted_optimum(weighting, optimum):
+    # 3 x + 1 * 3 (x - 4) = 0 at x = 2.
+    found = solve("scaffold", [10, 10], 200, counts=[3, 1], server={"weighting": weighting})
+    assert found == pytest.approx(optimum, abs=1e-9)
+
+
+def test_simulate_reaches_the_optimum_in_float64_with_partial_participation():
+    task = Bowls([(1, 0), (3, 4), (2, -1), (1, 6)], [3, 1, 2, 2])
+    optimum = (3 * 1 * 0 + 1 * 3 * 4 + 2 * 2 * -1 + 2 * 1 * 6) / (3 * 1 + 1 * 3 + 2 * 2 + 2 * 1)
+    settings = {"local_epochs": 10, "momentum": 0, "fraction_train": 0.5, "rounds": 200}
+    x = quick(task, algorithm="scaffold", **settings).state_dict["x"]
+    assert x.dtype == torch.float64
+    assert x.item() == pytest.approx(optimum, abs=1e-8)
+
+
+def one_step(server, replies, population):
+    server.open_round(population, ZERO)
+    total = Sum()
+    for client, parts in enumerate(replies):
+        vectors = {name: np.array([value], float) for name, value in parts.items()}
+        total.add(vectors | {"buffers": np.zeros(0)}, 1, {client: 1})
+    return server.advance(ZERO, Layout("1"), total)[0].item()
+
+
+def test_scaffold_divides_the_variates_changes_by_the_population():
+    server = strategy("scaffold")
+    one_step(server, [{"update": 0, "control": 2}, {"update": 0, "control": 4}], population=4)
+    assert server.control.item() == (2 + 4) / 4
+
+
+def test_fednova_scales_the_normalised_mean_by_the_mean_work():
+    replies = [{"update": 1 / 1, "work": 1}, {"update": 9 / 9, "work": 9}]
+    assert one_step(strategy("fednova"), replies, population=2) == -5.0
+
+
+def test_server_momentum_and_learning_rate():
+    server = strategy("fedavg", server_learning_rate=0.5, server_momentum=0.9)
+    moves = [one_step(server, [{"update": 1}], 1) for _ in range(3)]
+    assert moves == pytest.approx([-0.5 * 1, -0.5 * 1.9, -0.5 * 2.71])
+
+
+def constant_gradient(algorithm, steps, server=None, **sgd):
+    """The reply of a client whose gradient is always 1."""
+    model = Point()
+    optimizer = torch.optim.SGD(model.parameters(), **sgd)
+    (config,) = strategy(algorithm, **server or {}).instruct({"x": ZERO[0]}, [0], 1)
+    with local_training(model, optimizer, (ZERO, config), None) as training:
+        for _ in range(steps):
+            model.x.grad = torch.ones_like(model.x)
+            optimizer.step()
+    arrays, _, notes = training.reply(1)
+    return model.x.item(), dict(zip(notes[wire.PARTS].split(","), arrays, strict=True))
+
+
+def test_fedprox_adds_the_gradient_of_the_squared_distance():
+    # y_1 = -0.1, and y_2 = y_1 - 0.1 (1 + 1 * y_1).
+    y, _ = constant_gradient("fedprox", 2, {"proximal_mu": 1}, lr=0.1)
+    assert y == pytest.approx(-0.19)
+
+
+@pytest.mark.parametrize(("nesterov", "work"), [(False, 5.61), (True, 8.049)])
+def test_fednova_counts_the_work_of_momentum(nesterov, work):
+    _, parts = constant_gradient("fednova", 3, lr=0.1, momentum=0.9, nesterov=nesterov)
+    assert parts["work"].item() / 0.1 == pytest.approx(work)
+
+
+@given(st.integers(1, 9), st.sampled_from([0, 0.5, 0.9]), st.sampled_from([0, 0.3]))
+def test_fednova_normalises_a_constant_gradient_to_itself(steps, momentum, dampening):
+    _, parts = constant_gradient("fednova", steps, lr=0.1, momentum=momentum, dampening=dampening)
+    assert parts["update"].item() == pytest.approx(1)
+
+
+class EqualBlobs(Blobs):
+    def train_data(self, client_id):
+        return torch.utils.data.Subset(super().train_data(client_id), range(20))
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "tolerance"),
+    [
+        (EqualBlobs, {"algorithm": "fednova", "rounds": 3}, 1e-6),
+        (Blobs, {"algorithm": "fedprox", "proximal_mu": 0, "rounds": 3}, 0),
+        (Blobs, {"algorithm": "scaffold", "rounds": 1}, 0),
+    ],
+)
+def test_special_cases_are_fedavg(task, settings, tolerance):
+    plain = quick(task, rounds=settings["rounds"]).state_dict
+    assert distance(quick(task, **settings).state_dict, plain) <= tolerance
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "scaffold"])
+def test_the_uncorrected_gradient_is_clipped(algorithm):
+    # Gradients of about -100 and +30 are clipped to -1 and +1, so c_i = -1, +1 and c = -1/2.
+    # Round 1 moves x by 0.1 * (3/4 - 1/4). So does round 2, where g + c - c_i = -1/2 for both.
+    task = Bowls([(1, 100), (1, -30)], [3, 1])
+    settings = {"num_clients": 2, "max_grad_norm": 1, "learning_rate": 0.1, "momentum": 0}
+    assert quick(task, algorithm=algorithm, **settings).state_dict["x"].item() == pytest.approx(0.1)
+
+
+def test_learning_rate_decays_by_round():
+    settings = {"num_clients": 1, "learning_rate": 0.1, "learning_rate_decay": 0.5, "rounds": 3}
+    x = quick(Bowls([(1, 1)], [1]), **settings).state_dict["x"].item()
+    assert 1 - x == pytest.approx((1 - 0.1) * (1 - 0.05) * (1 - 0.025))
