@@ -53,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("resume", metavar="DIR", help="The run folder.")
     options.add_engine(resume)
     options.add_settings(resume, without=("resume", "out"))
+
+    new = command("new", _new, "Write a Flower app with a task to edit.", "DIR")
+    new.add_argument("folder", metavar="DIR", type=Path)
     return parser
 
 
@@ -70,3 +73,11 @@ def _simulate(given: dict[str, Any], args: argparse.Namespace) -> None:
     from fedbloom.simulation import simulate
 
     simulate(engine=args.engine, **given)
+
+
+def _new(args: argparse.Namespace) -> None:
+    from fedbloom.cli.new import create
+    from fedbloom.runs.folder import quoted
+
+    create(args.folder)
+    print(f"Edit {args.folder / 'task.py'}, or run it now: flwr run {quoted(args.folder)} --stream")

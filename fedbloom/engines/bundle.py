@@ -20,7 +20,7 @@ def write_app(folder: Path, config: Mapping[str, Any], name: str = "fedbloom-run
     """It lists no dependencies: Flower would install them again for each run."""
     app = {
         "publisher": "fedbloom",
-        "fab-include": ["/*.py"],
+        "fab-include": ["**/*.py"],
         "components": {"serverapp": "flower_apps:server", "clientapp": "flower_apps:client"},
         "config": dict(config),
     }

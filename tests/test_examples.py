@@ -1,0 +1,126 @@
+import importlib
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from federations import CLASSES, Bowls, Q, federate, quick, strategy
+from flwr.app import Context, RecordDict
+
+from fedbloom.engines.local import LocalGrid
+
+ROOT = Path(__file__).parents[1]
+APPS = ["message-api", "classic-api"]
+
+
+def moved(app, name):
+    """A copy of the example, changed as the docs say."""
+    folder = Path(shutil.copytree(ROOT / "examples" / app, app)).absolute()
+    subprocess.run(["git", "apply", "scaffold.patch"], cwd=folder, check=True)
+    server = folder / "server_app.py"
+    text = server.read_text().replace("Scaffold", name)
+    server.write_text(text.replace("FedProx(", "FedProx(proximal_mu=0.1, "))
+    return folder
+
+
+@pytest.fixture
+def in_process(capsys):
+    def run(folder, rounds=10):
+        sys.path.insert(0, str(folder))
+        torch.manual_seed(0)
+        server, client = (
+            importlib.import_module(f"{side}_app").app for side in ("server", "client")
+        )
+        server(LocalGrid(client, 2), Context(1, 1, {}, RecordDict(), {"num-server-rounds": rounds}))
+        return capsys.readouterr().out
+
+    yield run
+    for name in ("server_app", "client_app", "task"):
+        sys.modules.pop(name, None)
+
+
+def last_accuracy(output):
+    return float(re.findall(r"accuracy (\d\.\d+)", output)[-1])
+
+
+@pytest.mark.parametrize("app", APPS)
+def test_the_move_is_small_and_in_the_docs(app):
+    patch = (ROOT / "examples" / app / "scaffold.patch").read_text()
+    body = re.sub(r"(?m)^(---|\+\+\+).*\n", "", patch)
+    blocks = re.findall(r"(?m)(?:^[-+].*\n)+", body)
+    assert sum(max(len(re.findall(f"(?m)^[{s}]", b)) for s in "-+") for b in blocks) <= 8
+    assert "task.py" not in patch  # where the training loop is
+    assert patch in (ROOT / "docs/existing-apps.md").read_text()
+
+
+@pytest.mark.parametrize("app", APPS)
+@pytest.mark.parametrize("name", [None, *CLASSES.values()])
+def test_each_app_learns_as_it_is_and_with_every_algorithm(app, name, in_process):
+    # Each node of the digits app has half of the classes, so one alone stays near 50%.
+    folder = moved(app, name) if name else ROOT / "examples" / app
+    assert last_accuracy(in_process(folder)) > 0.75
+
+
+@pytest.mark.parametrize("app", APPS)
+def test_each_app_runs_scaffold_through_flwr_run(app, flwr_run):
+    output = flwr_run(moved(app, "Scaffold"))
+    assert output.count("Accepted 2 of 2 replies") == 10
+    assert last_accuracy(output) > 0.75
+
+
+def test_keras_trains_under_fedavg(in_process):
+    assert last_accuracy(in_process(ROOT / "examples/keras", rounds=4)) > 0.75
+
+
+def test_a_new_app_runs_at_once_with_an_algorithm_of_its_own(cli, flwr_run, tmp_path):
+    assert cli("new", "my-app")[0] == 0
+    shutil.copy(ROOT / "examples/algorithms/feddyn.py", "my-app")
+    config = 'algorithm="feddyn:FedDyn" algorithm-options="alpha=0.1" num-server-rounds=4'
+    output = flwr_run(tmp_path / "my-app", f'{config} out="{tmp_path}/run"')
+    assert float(re.search(r"Finished 4 rounds.* accuracy ([\d.]+)%", output)[1]) > 75
+    assert "not empty" in cli("new", "my-app")[2]
+    assert "letters, digits and hyphens" in cli("new", "my_app")[2]
+
+
+def example_run(name, rounds, options, **settings):
+    sys.path.insert(0, str(ROOT / "examples/algorithms"))
+    assert len((ROOT / f"examples/algorithms/{name.lower()}.py").read_text().splitlines()) < 60
+    settings |= {"algorithm": f"{name.lower()}:{name}", "algorithm_options": options}
+    return quick(Bowls(), num_clients=2, momentum=0, rounds=rounds, **settings).state_dict["x"]
+
+
+def test_fedadam_follows_its_paper():
+    x, m, v = 0.0, 0.0, 1e-3**2
+    for _ in range(5):
+        delta = np.mean([-0.01 * a * (x - b) for a, b in Q])
+        m, v = 0.9 * m + 0.1 * delta, 0.99 * v + 0.01 * delta**2
+        x += 0.3 * m / (np.sqrt(v) + 1e-3)
+    assert example_run("FedAdam", 5, "eta = 0.3").item() == pytest.approx(x, rel=1e-9)
+
+
+def test_feddyn_follows_its_paper():
+    (a, b), alpha = np.array(Q, float).T, 2.0
+    x, h, g = 0.0, 0.0, np.zeros(2)
+    for _ in range(4):
+        y = (a * b + g + alpha * x) / (a + alpha)  # each client's exact minimum
+        g -= alpha * (y - x)
+        h -= alpha * np.mean(y - x)
+        x = y.mean() - h / alpha
+    found = example_run("FedDyn", 4, {"alpha": alpha}, local_epochs=40, learning_rate=0.2)
+    assert found.item() == pytest.approx(x, rel=1e-9)
+
+
+def test_the_client_on_the_wire_page_reaches_the_optimum():
+    page = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/wire.md").read_text(), re.S)[1], page)
+
+    def client(i, context):
+        return page["NumPyScaffold"](lambda y: Q[i][0] * (y - Q[i][1]), 1, context)
+
+    assert federate(strategy("scaffold", "classic"), client, 2, [np.zeros(1)], 100)[
+        0
+    ] == pytest.approx(3)
