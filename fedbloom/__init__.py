@@ -4,14 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedbloom.prediction import load_model, predict
     from fedbloom.simulation import Result, simulate
     from fedbloom.tasks.task import Task
 
-__all__ = ["Result", "Task", "simulate"]
+__all__ = ["Result", "Task", "load_model", "predict", "simulate"]
 __version__ = "0.1.0"
 
 # Loaded on first use, so that `import fedbloom` does not import torch.
-_HOMES = {"Result": "simulation", "Task": "tasks.task", "simulate": "simulation"}
+_HOMES = {
+    "Result": "simulation",
+    "Task": "tasks.task",
+    "simulate": "simulation",
+    "load_model": "prediction",
+    "predict": "prediction",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,8 @@
 """Every setting, declared once. The command line and docs/settings.md are derived from this."""
 
+import codecs
+import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,15 +17,32 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from fedbloom.errors import SettingsError, nearest
 
 ALGORITHMS = ("fedavg", "fedprox", "scaffold", "fednova")
 DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
-PARTITIONS = ("iid", "dirichlet", "labels", "quantity")
-_NAMES = {"algorithm": ALGORITHMS, "partition": PARTITIONS, "weighting": ("examples", "uniform")}
-_PATHS = ("dataset", "data-dir", "out", "resume")
+PARTITIONS = ("iid", "dirichlet", "labels", "quantity", "natural")
+HUB = "hf:"
+_NAMES = {
+    "algorithm": ALGORITHMS,
+    "partition": PARTITIONS,
+    "weighting": ("examples", "uniform"),
+    "feature_scaling": ("standard", "log", "none"),
+    "decimal": ("", ".", ","),
+}
+_PATHS = ("dataset", "test-data", "data-dir", "weights", "out", "resume")
+_FOR_FILES = (
+    *("test-data", "test-fraction", "path-column", "label-column", "client-column"),
+    *("ignore-columns", "classes", "encoding", "decimal"),
+)
+_FOR_BUILT_IN = (
+    *("dataset", "model", "weights", "freeze", "image-size", "augment"),
+    *("partition", "feature-noise"),
+)
+_NOT_PATHS = {"dataset": DATASETS, "weights": ("torchvision",)}
 
 
 def _table(value: Any) -> Any:
@@ -31,6 +51,19 @@ def _table(value: Any) -> Any:
         return tomllib.loads(f"t = {{{value}}}")["t"] if isinstance(value, str) else value
     except tomllib.TOMLDecodeError:
         raise ValueError("Write it like 'beta = 0.9, tau = 0.001'.") from None
+
+
+def _names(value: Any) -> Any:
+    """Nor has it lists: 'a, b'."""
+    items = value.split(",") if isinstance(value, str) else value
+    if isinstance(items, list | tuple):
+        items = [name for item in items if (name := str(item).strip())]
+        if len(set(items)) < len(items):
+            raise ValueError("It names something twice.")
+    return items
+
+
+Names = Annotated[list[str], BeforeValidator(_names)]
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
@@ -57,14 +90,39 @@ class Settings(BaseModel):
     server_momentum: float = _setting(0.0, "Momentum of the server's step.", ge=0, lt=1)
     weighting: str = _setting("examples", "A client's weight: examples or uniform.")
 
-    dataset: str = _setting("digits", f"{', '.join(DATASETS)}.")
+    dataset: str = _setting(
+        "digits", f"{', '.join(DATASETS)}; the path of a CSV or an image folder; or hf:NAME."
+    )
+    test_data: str = _setting("", "The path of your test set.")
+    test_fraction: float = _setting(
+        0.2, "Share of each class that is held out if your data has no test set.", ge=0, lt=1
+    )
     data_dir: str = _setting("~/.cache/fedbloom", "Where downloads and decoded images are kept.")
-    model: str = _setting("auto", "auto, logistic, mlp, lenet or resnet18.")
+    path_column: str = _setting("", "The column of image paths, if it has no usual name.")
+    label_column: str = _setting("", "The column of labels, if it has no usual name.")
+    client_column: str = _setting("", "The column that names a row's client, for natural.")
+    ignore_columns: Names = _setting("", "Columns that are not features, as in 'name, date'.")
+    classes: Names = _setting("", "All labels, in order. Default: those in the data, sorted.")
+    encoding: str = _setting("", "Of your CSV, as in cp1251. Default: detected.")
+    decimal: str = _setting(
+        "", "The decimal mark of your CSV: a point or a comma. Default: detected."
+    )
+    feature_scaling: str = _setting("standard", "For a table: standard, log (asinh) or none.")
+    image_size: int = _setting(0, "Pixels a side; 0 suits the data and the model.", ge=0, le=2048)
+    augment: bool = _setting(False, "Crop and flip training images at random.")
+
+    model: str = _setting(
+        "auto", "auto, logistic, mlp, lenet, a torchvision classifier's name, or module:attr."
+    )
+    weights: str = _setting("", "Start from the state dict in this file, or from 'torchvision'.")
+    freeze: bool = _setting(False, "Train only the model's head, its last layer.")
     task: str = _setting("", "Your Task as module:attr, in place of dataset, partition and model.")
 
     num_clients: int = _setting(5, "The population.", ge=1, le=10_000_000)
     fraction_train: float = _setting(1.0, "Share of clients sampled each round.", gt=0, le=1)
-    partition: str = _setting("dirichlet", f"{', '.join(PARTITIONS)}.")
+    partition: str = _setting(
+        "dirichlet", f"{', '.join(PARTITIONS)}, or a Flower Datasets partitioner as module:attr."
+    )
     alpha: float = _setting(0.5, "For dirichlet and quantity: smaller is more skewed.", gt=0)
     labels_per_client: int = _setting(2, "For the labels partition.", ge=1)
     feature_noise: float = _setting(
@@ -114,9 +172,31 @@ class Settings(BaseModel):
     @classmethod
     def _known_name(cls, value: str, info: ValidationInfo) -> str:
         names = _NAMES[str(info.field_name)]
-        if value not in names and (":" not in value or info.field_name != "algorithm"):
+        if value not in names and (
+            ":" not in value or info.field_name not in ("algorithm", "partition")
+        ):
             raise ValueError(nearest(value, names))
         return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str) -> str:
+        try:
+            return value and codecs.lookup(value).name.removesuffix("-sig")
+        except LookupError:
+            raise ValueError("Python knows no such encoding.") from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = {name: getattr(self, name.replace("-", "_")) for name in _FOR_FILES + _FOR_BUILT_IN}
+        given = [name for name, value in names.items() if value and value != DEFAULTS[name]]
+        if self.task and given:
+            raise ValueError(f"{given[0]} has no effect on your own task. Leave one of them away.")
+        if self.dataset in DATASETS and (unused := [n for n in given if n in _FOR_FILES]):
+            raise ValueError(f"{unused[0]} is for your own files, but dataset is {self.dataset}.")
+        if (self.partition == "natural") != bool(self.client_column) and ":" not in self.partition:
+            raise ValueError("partition = 'natural' and client-column go together. Set both.")
+        return self
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -160,17 +240,22 @@ def anchored(values: Mapping[str, Any], base: Path | None) -> dict[str, Any]:
     named = by_name(values)
     for name in _PATHS:
         value = named.get(name)
-        if not value or not isinstance(value, str) or (name == "dataset" and value in DATASETS):
+        if not value or not isinstance(value, str) or value in _NOT_PATHS.get(name, ()):
             continue
-        path = Path(value).expanduser()
-        if name == "dataset":
-            raise SettingsError(f"dataset cannot be {value!r}. {nearest(value, DATASETS)}")
+        prefix = HUB if value.startswith(HUB) else ""
+        path = Path(value.removeprefix(prefix)).expanduser()
+        found = (base / path).exists() if base else path.is_absolute()
+        if prefix and not found:
+            continue  # a name on the hub
+        if name == "dataset" and not found and re.fullmatch(r"[\w-]+", value):
+            advice = nearest(value, DATASETS)
+            raise SettingsError(f"dataset {value!r} is no known name, file or folder. {advice}")
         if base is None and not path.is_absolute():
             raise SettingsError(
                 f"{name} is the relative path {value!r}, but `flwr run` does not tell the app "
                 "your directory. Give an absolute path, or use `fedbloom run`."
             )
-        named[name] = str(base / path if base else path)
+        named[name] = prefix + os.path.normpath(base / path if base else path)
     return named
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from fedbloom.server.preparation import prepared
 from fedbloom.settings import anchored
 from fedbloom.tasks import seeds, workload
 
-ENGINES = ("local", "flower")
+_ENGINES = ("local", "flower")
 _CODE = ("task", "algorithm", "model", "partition")  # settings that Python can give as objects
 
 
@@ -37,54 +37,50 @@ def simulate(*, engine: str = "local", progress: bool = True, **settings: Any) -
 
     `task`, `algorithm`, `model` and `partition` may be objects. `resume` continues a run folder.
     """
-    display = Display()
-    try:
-        folder = run(settings, engine, display if progress else lambda _: None)
-    finally:
-        display.close()
+    chosen = Engine(engine)
+    with closing(Display()) as display, opened(settings) as folder:
+        chosen.run(folder, display if progress else lambda _: None)
     state = torch.load(folder.path / "model.pt", weights_only=True)
     return Result(state, folder.history(), folder.path)
 
 
-def run(values: Mapping[str, Any], engine: str, listener: Listener) -> RunFolder:
-    if engine not in ENGINES:
-        raise SettingsError(f"engine cannot be {engine!r}. {nearest(engine, ENGINES)}")
-    if engine == "flower":
-        flower.check_installed()
-    with (
-        seeds.globals_kept(),
-        _by_reference(values) as given,
-        prepared(anchored(given, Path.cwd()), Path.cwd() / "runs") as folder,
-        resumable(folder),
-    ):
-        if engine == "local":
-            experiment.run(folder, LocalGrid(client_app, nodes=1), listener)
-        else:
-            workload.unload()
-            flower.run(folder, listener)
-    return folder
+@dataclass(frozen=True)
+class Engine:
+    name: str
+
+    def __post_init__(self) -> None:
+        if self.name not in _ENGINES:
+            raise SettingsError(f"engine cannot be {self.name!r}. {nearest(self.name, _ENGINES)}")
+        if self.name == "flower":
+            flower.check_installed()
+
+    def run(self, folder: RunFolder, listener: Listener) -> None:
+        try:
+            if self.name == "local":
+                experiment.run(folder, LocalGrid(client_app, nodes=1), listener)
+            else:
+                workload.unload()
+                flower.run(folder, listener)
+        except (KeyboardInterrupt, FedbloomError) as error:
+            if not isinstance(error, DivergedError | SettingsError):
+                error.add_note(f"Continue with: {folder.resume_command}")
+            raise
 
 
 @contextmanager
-def resumable(folder: RunFolder) -> Iterator[None]:
-    """Tell whoever meets an interruption or a fault how to go on."""
-    try:
-        yield
-    except (KeyboardInterrupt, FedbloomError) as error:
-        if not isinstance(error, DivergedError | SettingsError):
-            error.add_note(f"Continue with: {folder.resume_command}")
-        raise
-
-
-@contextmanager
-def _by_reference(values: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def opened(values: Mapping[str, Any]) -> Iterator[RunFolder]:
+    """The checked run folder for these settings, ready for an `Engine`."""
     named = {key: value for key, value in values.items() if value is not None}
     for key in _CODE:
         if not isinstance(thing := named.get(key, ""), str | os.PathLike):
             named[key] = references.name_of(thing)
             references.GIVEN[named[key]] = thing
     try:
-        yield named
+        with (
+            seeds.globals_kept(),
+            prepared(anchored(named, Path.cwd()), Path.cwd() / "runs") as folder,
+        ):
+            yield folder
     finally:
         references.GIVEN.clear()
         workload.unload()

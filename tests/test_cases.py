@@ -201,7 +201,8 @@ def test_data_is_loaded_once_and_memory_is_flat(algorithm):
             tracemalloc.stop()
 
     settings = {"task": Watched, "algorithm": algorithm, "num_clients": 3, "local_epochs": 1}
-    simulation.run(settings | {"learning_rate": 1e-4}, "local", listener)
+    with simulation.opened(settings | {"learning_rate": 1e-4}) as folder:
+        simulation.Engine("local").run(folder, listener)
     assert loads == {0: 1, 1: 1, 2: 1}
     assert held[1] - held[0] < 160_000  # 15 rounds keep less than one model
 

@@ -152,7 +152,7 @@ def test_stragglers_take_fewer_steps():
 
 
 def test_feature_noise_rises_with_the_client():
-    noisy, clean = (Classification(Settings.parse({"feature-noise": s})) for s in (0.5, 0))
+    noisy, clean = (Classification.load(Settings.parse({"feature-noise": s})) for s in (0.5, 0))
     for client in (0, 4):
         rows = torch.arange(len(clean.train_data(client)))
         noise = noisy.train_data(client).fetch(rows)[0] - clean.train_data(client).fetch(rows)[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedbloom import __version__
-from fedbloom.cli import options
+from fedbloom.cli import options, results
 from fedbloom.errors import FedbloomError, SettingsError, one_line
 from fedbloom.settings import Settings
 
@@ -36,25 +36,21 @@ def _parser() -> argparse.ArgumentParser:
         prog="fedbloom", description="FedAvg, FedProx, SCAFFOLD and FedNova for Flower."
     )
     parser.add_argument("--version", action="version", version=f"fedbloom {__version__}")
-    parser.set_defaults(command=lambda _: parser.print_help())
-    commands = parser.add_subparsers(metavar="COMMAND")
+    commands = options.Commands(parser)
 
-    def command(name: str, function: Any, text: str, usage: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=text, description=text, usage=f"%(prog)s {usage}")
-        sub.set_defaults(command=function)
-        return sub
-
-    run = command("run", _run, "Simulate one experiment.", "[CONFIG.toml] [options]")
+    run = commands.add("run", _run, "Simulate one experiment.", "[CONFIG.toml] [options]")
     run.add_argument("config", nargs="?", type=Path, help="A TOML file of settings.")
     options.add_engine(run)
     options.add_settings(run)
 
-    resume = command("resume", _resume, "Continue or extend a run.", "DIR [options]")
+    resume = commands.add("resume", _resume, "Continue or extend a run.", "DIR [options]")
     resume.add_argument("resume", metavar="DIR", help="The run folder.")
     options.add_engine(resume)
     options.add_settings(resume, without=("resume", "out"))
 
-    new = command("new", _new, "Write a Flower app with a task to edit.", "DIR")
+    results.add_to(commands)
+
+    new = commands.add("new", _new, "Write a Flower app with a task to edit.", "DIR")
     new.add_argument("folder", metavar="DIR", type=Path)
     return parser
 

@@ -23,6 +23,19 @@ class Parser(argparse.ArgumentParser):
         return parsed, rest
 
 
+class Commands:
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        parser.set_defaults(command=lambda _: parser.print_help())
+        self._parsers = parser.add_subparsers(metavar="COMMAND", prog=parser.prog)
+
+    def add(self, name: str, function: Any, text: str, usage: str) -> argparse.ArgumentParser:
+        parser: argparse.ArgumentParser = self._parsers.add_parser(
+            name, help=text, description=text, usage=f"%(prog)s {usage}"
+        )
+        parser.set_defaults(command=function)
+        return parser
+
+
 def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ("resume",)) -> None:
     group = parser.add_argument_group("settings")
     for field in Settings.model_fields.values():

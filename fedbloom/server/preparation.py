@@ -13,6 +13,7 @@ from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import RunFolder
 from fedbloom.settings import DEFAULTS, Settings, anchored
 from fedbloom.tasks import workload as workloads
+from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.trial import trial
 from fedbloom.tasks.workload import Workload
 
@@ -41,7 +42,7 @@ def prepared(given: Mapping[str, Any], parent: Path) -> Iterator[RunFolder]:
     workload = _checked(settings)
     folder = RunFolder.create(settings, parent)
     with folder.locked("owner"):
-        folder.write("config.toml", workload.settings.to_toml())
+        _describe(folder, workload)
         yield folder
 
 
@@ -61,21 +62,26 @@ def check_unchanged(checkpoint: Checkpoint, found: Mapping[str, int], folder: Ru
 def _reopen(folder: RunFolder, saved: Settings, given: Mapping[str, Any]) -> None:
     if given.get("out") and Path(given["out"]).resolve() != folder.path.resolve():
         raise SettingsError("A resumed run stays in its folder: leave `out` away.")
-    settings = saved.replace(**{k: v for k, v in given.items() if v != "auto"})
     begun = folder.checkpoint.exists() or (folder.path / "metrics.csv").exists()
     checkpoint = Checkpoint.load(folder.checkpoint) if begun else None
-    before = Settings.parse(checkpoint.settings) if checkpoint else saved
-    for name, value in settings.values().items():
-        if name not in _FREE and value != before.values()[name]:
+    before = (Settings.parse(checkpoint.settings) if checkpoint else saved).values()
+    workload = _checked(saved.replace(**given))
+    for name, value in workload.settings.values().items():
+        if name not in _FREE and value != before[name]:
             raise SettingsError(
-                f"{name} was {before.values()[name]!r} and cannot become {value!r} in a resumed "
-                "run, as that would change the maths. Start a new run."
+                f"{name} was {before[name]!r} and cannot become {value!r} in a resumed run, as "
+                "that would change the maths. Start a new run."
             )
-    if checkpoint and len(checkpoint.history) > settings.num_server_rounds:
-        raise SettingsError(f"The run already has {len(checkpoint.history)} rounds: ask for more.")
-    workload = _checked(settings)
     if checkpoint:
+        if len(checkpoint.history) > workload.settings.num_server_rounds:
+            raise SettingsError(f"The run has {len(checkpoint.history)} rounds already.")
         check_unchanged(checkpoint, checksums(workload), folder)
+    _describe(folder, workload)
+
+
+def _describe(folder: RunFolder, workload: Workload) -> None:
+    if isinstance(workload.task, BuiltInTask):
+        folder.write("data.json", workload.task.schema.model_dump_json(indent=1) + "\n")
     folder.write("config.toml", workload.settings.to_toml())
 
 

@@ -1,56 +1,71 @@
 """The task that the settings `dataset`, `partition` and `model` describe."""
 
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedbloom.settings import Settings
+from fedbloom.errors import SettingsError
+from fedbloom.settings import DATASETS, DEFAULTS, Settings
 from fedbloom.tasks import models, partitions
 from fedbloom.tasks.batches import Batch, Resident
-from fedbloom.tasks.data import builtin
-from fedbloom.tasks.data.examples import Examples, checksum
+from fedbloom.tasks.builtin_task import BuiltInTask
+from fedbloom.tasks.data import builtin, hub, own
+from fedbloom.tasks.data.examples import Data, Examples, checksum
 from fedbloom.tasks.survey import PLOTTED_CLIENTS, Survey
-from fedbloom.tasks.task import Task
 from fedbloom.wire import Vector
 
 
-class Classification(Task):
-    # Bounds every control variate. Unclipped, one spike can make SCAFFOLD collapse to chance.
-    max_grad_norm = 5.0
+class Classification(BuiltInTask):
+    def __init__(self, settings: Settings, data: Data, members: list[Vector]) -> None:
+        """`members` are each client's examples among `data.train`."""
+        super().__init__(settings, data.schema)
+        self.data, self.members = data, members
 
-    def __init__(self, settings: Settings) -> None:
-        self.data = builtin.load(settings.dataset, Path(settings.data_dir).expanduser())
-        self.schema, self.classes = self.data.schema, self.data.schema.classes
-        self.settings = settings.replace(model=models.choose(settings.model, self.schema))
-        owners = partitions.partition(self.data.train.labels, settings)
-        self._members = partitions.members(owners, settings.num_clients)
-
-    def model(self) -> nn.Module:
-        return models.build(self.settings.model, self.schema)
+    @classmethod
+    def load(cls, settings: Settings) -> Self:
+        if settings.dataset in DATASETS:
+            data = builtin.load(settings.dataset, Path(settings.data_dir).expanduser())
+        else:
+            data = own.load(settings, models.decoding_size(settings))
+        if ":" in settings.partition:
+            members = hub.partition(data, settings)
+        elif settings.partition != "natural":
+            owners = partitions.partition(data.train.labels, settings)
+            members = partitions.members(owners, settings.num_clients)
+        elif data.owners is None:
+            raise SettingsError("The natural partition needs a table with a client-column.")
+        else:
+            members = partitions.members(data.owners, len(data.schema.clients))
+        if settings.num_clients not in (len(members), DEFAULTS["num-clients"]):
+            raise SettingsError(
+                f"num-clients is {settings.num_clients}, but the partition makes {len(members)}."
+            )
+        return cls(settings.replace(num_clients=len(members)), data, members)
 
     def train_data(self, client_id: int) -> Resident:
-        noise = self.settings.feature_noise * (client_id + 1) / self.settings.num_clients
-        return self._resident(self.data.train, self._members[client_id], noise)
+        return self._resident(self.data.train.take(self.members[client_id]), client_id)
 
     def test_data(self) -> Resident:
-        return self._resident(self.data.test, np.arange(len(self.data.test)), 0.0)
+        return self._resident(self.data.test, None)
 
     def survey(self) -> Survey:
-        train, test = self.data.train, self.data.test
+        train, test, s = self.data.train, self.data.test, self.schema
+        inputs = [*s.shape, *s.mean, *s.std, train.checksum, test.checksum, len(test)]
         return Survey(
-            sizes=np.array([len(rows) for rows in self._members]),
-            labels=[train.labels[rows] for rows in self._members[:PLOTTED_CLIENTS]],
-            checksum=checksum(train.inputs, train.labels, test.inputs, test.labels),
+            sizes=np.array([len(rows) for rows in self.members]),
+            labels=[train.labels[rows] for rows in self.members[:PLOTTED_CLIENTS]],
+            checksum=checksum(np.array(inputs, np.float32), inputs[-3:], *self.members),
         )
 
-    def _resident(self, examples: Examples, rows: Vector, noise: float) -> Resident:
+    def _resident(self, examples: Examples, client: int | None) -> Resident:
         def fetch(indices: Tensor) -> Batch:
-            chosen = rows[indices.numpy()]
-            inputs = self.schema.prepare(examples.inputs[chosen])
-            if noise:
-                inputs.add_(torch.randn(inputs.shape), alpha=noise)
+            chosen = indices.numpy()
+            inputs = self.schema.prepare(examples.inputs[examples.rows[chosen]])
+            if client is not None:
+                inputs = self.with_noise(inputs, client)
             return inputs, torch.from_numpy(examples.labels[chosen])
 
-        return Resident(len(rows), fetch)
+        return Resident(len(examples), fetch)

@@ -1,22 +1,57 @@
 """The models that have a name, fitted to the data's shape and classes."""
 
+import copy
+import inspect
 import math
 from itertools import pairwise
 
+import torch
 from torch import nn
 
-from fedbloom.errors import SettingsError, nearest
+from fedbloom import references
+from fedbloom.errors import SettingsError, nearest, one_line
+from fedbloom.settings import Settings
+from fedbloom.tasks import pretrained, torchvision_models
+from fedbloom.tasks.data.cache import Size
 from fedbloom.tasks.data.examples import Schema
+from fedbloom.tasks.torchvision_models import IMAGENET, SMALL_IMAGE
 
-SMALL_IMAGE = 64  # pixels a side
+_OURS = ("auto", "logistic", "mlp", "lenet")
 
 
-def choose(name: str, schema: Schema) -> str:
-    if name != "auto":
-        return name
+def choose(settings: Settings, schema: Schema) -> str:
+    if settings.model != "auto":
+        return settings.model
     if not schema.images or min(schema.shape[1:]) < 16:
         return "mlp"
     return "lenet" if max(schema.shape[1:]) <= SMALL_IMAGE else "resnet18"
+
+
+def decoding_size(settings: Settings) -> Size:
+    """Images are kept no larger than the model needs; smaller ones are enlarged batch by batch."""
+    if (earlier := pretrained.earlier_schema(settings.weights)) and earlier.decoded:
+        return Size(earlier.decoded)
+    return Size(side=settings.image_size, largest=max(SMALL_IMAGE, _least_side(settings)))
+
+
+def fit(schema: Schema, settings: Settings) -> Schema:
+    """The schema with the input that the model takes."""
+    name, stock = settings.model, _in_torchvision(settings.model)
+    if settings.weights == "torchvision" and not stock:
+        raise SettingsError(f"weights: torchvision has none for the model {name}.")
+    if not schema.images:
+        if stock or name == "lenet":
+            raise SettingsError(f"The model {name} needs images. For a table use mlp or logistic.")
+        return schema
+    if earlier := pretrained.earlier_schema(settings.weights):
+        return schema.but(**earlier.model_dump(include={"shape", "mean", "std", "imagenet"}))
+    channels, *sides = schema.shape
+    least = _least_side(settings)
+    if settings.image_size or min(sides) < least or name.startswith(("vit_", "maxvit_")):
+        sides = [settings.image_size or least] * 2
+    if stock and settings.weights:
+        return schema.but(shape=(3, *sides), imagenet=True, **IMAGENET)
+    return schema.but(shape=(3 if stock and name != "resnet18" else channels, *sides))
 
 
 def build(name: str, schema: Schema) -> nn.Module:
@@ -27,10 +62,47 @@ def build(name: str, schema: Schema) -> nn.Module:
         return _dense(inputs, 200, 200, classes)
     if name == "lenet":
         return _lenet(schema)
-    if name == "resnet18":
-        return _resnet18(schema)
-    known = ["auto", "logistic", "mlp", "lenet", "resnet18"]
-    raise SettingsError(f"model cannot be {name!r}. {nearest(name, known)}")
+    return torchvision_models.build(name, schema) if _in_torchvision(name) else _own(name, schema)
+
+
+def _in_torchvision(name: str) -> bool:
+    if name in _OURS or ":" in name:
+        return False
+    if name not in (names := torchvision_models.names()):
+        raise SettingsError(f"model cannot be {name!r}. {nearest(name, [*_OURS, *names])}")
+    return True
+
+
+def _least_side(settings: Settings) -> int:
+    if not _in_torchvision(settings.model):
+        return 4 if settings.model == "lenet" else 1
+    least, published = torchvision_models.sides(settings.model)
+    return published if settings.weights or least >= 224 else least
+
+
+def _own(reference: str, schema: Schema) -> nn.Module:
+    """A module, or a class or function that is given those of three arguments that it takes."""
+    found = references.find("model", reference)
+    known = {
+        "num_classes": len(schema.classes),
+        "in_channels": schema.shape[0],
+        "input_shape": schema.shape,
+    }
+    try:
+        if isinstance(found, nn.Module):
+            model = copy.deepcopy(found)
+        else:
+            taken = inspect.signature(found).parameters
+            model = found(**{name: value for name, value in known.items() if name in taken})
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"it gives a {type(model).__name__}, not an nn.Module")
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            model.eval()(torch.zeros(2, *schema.shape))
+    except Exception as error:
+        raise SettingsError(
+            f"model: cannot make {reference} ({one_line(error)}). It may take {', '.join(known)}."
+        ) from error
+    return model
 
 
 def _dense(*widths: int) -> nn.Sequential:
@@ -49,12 +121,3 @@ def _lenet(schema: Schema) -> nn.Sequential:
         layers += [nn.Conv2d(inputs, outputs, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()]
         sides = [(side + 2 * padding - 4) // 2 for side in sides]
     return nn.Sequential(*layers, *_dense(16 * math.prod(sides), 120, 84, len(schema.classes)))
-
-
-def _resnet18(schema: Schema) -> nn.Module:
-    from torchvision.models import resnet18
-
-    model: nn.Module = resnet18(num_classes=len(schema.classes))
-    model.conv1 = nn.Conv2d(schema.shape[0], 64, 3, padding=1, bias=False)
-    model.maxpool = nn.Identity()
-    return model

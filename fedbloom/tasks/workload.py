@@ -12,6 +12,7 @@ from fedbloom import references
 from fedbloom.errors import FedbloomError, SettingsError, one_line
 from fedbloom.settings import Settings
 from fedbloom.tasks import batches, seeds
+from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.classification import Classification
 from fedbloom.tasks.data.examples import checksum
 from fedbloom.tasks.survey import Survey, survey
@@ -89,7 +90,7 @@ class Workload:
 
     @cached_property
     def survey(self) -> Survey:
-        if isinstance(self.task, Classification):
+        if isinstance(self.task, BuiltInTask):
             return self.task.survey()
         return survey(lambda c: self._data(c)[0], self.settings.num_clients, self.test_data)
 
@@ -113,7 +114,9 @@ def load(settings: Settings) -> Workload:
     if not (_loaded and _loaded[0].settings == settings):
         unload()
         _device(settings.device)
-        _loaded.append(Workload(own_task(settings) if settings.task else Classification(settings)))
+        _loaded.append(
+            Workload(own_task(settings) if settings.task else Classification.load(settings))
+        )
     return _loaded[0]
 
 

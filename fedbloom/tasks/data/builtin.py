@@ -25,7 +25,8 @@ def load(name: str, data_dir: Path) -> Data:
     train, test = (_torchvision(name, data_dir, train) for train in (True, False))
     classes = tuple(map(str, range(10))) if name == "mnist" else tuple(train.classes)
     examples = _examples(train)
-    return Data(Schema(classes=classes, shape=examples.inputs.shape[1:]), examples, _examples(test))
+    shape = examples.inputs.shape[1:]
+    return Data(Schema(classes=classes, shape=shape, decoded=shape), examples, _examples(test))
 
 
 def _digits() -> Data:
@@ -34,9 +35,11 @@ def _digits() -> Data:
     pixels, labels = load_digits(return_X_y=True)
     images = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
     test = np.arange(len(labels)) % 5 == 0  # the same for every seed, as with the other sets
-    schema = Schema(classes=tuple(map(str, range(10))), shape=(1, 8, 8))
+    schema = Schema(classes=tuple(map(str, range(10))), shape=(1, 8, 8), decoded=(1, 8, 8))
     return Data(
-        schema, Examples(images[~test], labels[~test]), Examples(images[test], labels[test])
+        schema,
+        Examples.whole(images[~test], labels[~test]),
+        Examples.whole(images[test], labels[test]),
     )
 
 
@@ -66,4 +69,4 @@ def _torchvision(name: str, data_dir: Path, train: bool) -> Any:
 def _examples(dataset: Any) -> Examples:
     pixels = np.asarray(dataset.data)
     images = pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2)
-    return Examples(images, np.asarray(dataset.targets, np.int64))
+    return Examples.whole(images, np.asarray(dataset.targets, np.int64))

@@ -19,24 +19,61 @@ class Schema(BaseModel):
 
     classes: tuple[str, ...]
     shape: tuple[int, ...]  # of one input: (channels, height, width), or (features,)
+    decoded: tuple[int, ...] = ()  # the shape that image files are decoded to
+    features: tuple[str, ...] = ()  # a table's columns
+    log: bool = False  # whether features go through asinh
+    mean: tuple[float, ...] = ()  # of each channel or feature; subtracted
+    std: tuple[float, ...] = ()  # then divided by
+    imagenet: bool = False  # the model is torchvision's as published, for pretrained weights
+    clients: tuple[str, ...] = ()  # their names, under the natural partition
 
     @property
     def images(self) -> bool:
         return len(self.shape) == 3
 
+    def but(self, **changes: Any) -> "Schema":
+        return Schema.model_validate(self.model_dump() | changes)
+
     def prepare(self, stored: Vector) -> Tensor:
         """Turn a batch of stored inputs into the model's."""
+        if not self.images:
+            stored = np.arcsinh(stored) if self.log else stored
+            return torch.from_numpy(
+                (stored - self.mean) / self.std if self.mean else stored
+            ).float()
         inputs = torch.from_numpy(stored).float()
-        return inputs.div_(255) if stored.dtype == np.uint8 else inputs
+        if stored.dtype == np.uint8:
+            inputs.div_(255)
+        if inputs.shape[1:] != self.shape:
+            inputs = torch.nn.functional.interpolate(
+                inputs, self.shape[1:], mode="bilinear", antialias=True
+            )
+            inputs = inputs.expand(-1, *self.shape).contiguous()
+        if self.mean:
+            inputs = (inputs - torch.tensor(self.mean)[:, None, None]) / torch.tensor(self.std)[
+                :, None, None
+            ]
+        return inputs
 
 
 @dataclass(frozen=True)
 class Examples:
+    """The `rows` of `inputs`, which may be mapped from disk and shared with other examples."""
+
     inputs: Vector  # images are (n, channels, height, width); bytes stand for 0 to 1
-    labels: Vector
+    rows: Vector
+    labels: Vector  # one for each of `rows`
+    checksum: int
+
+    @classmethod
+    def whole(cls, inputs: Vector, labels: Vector) -> "Examples":
+        return cls(inputs, np.arange(len(labels)), labels, checksum(inputs, labels))
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.rows)
+
+    def take(self, chosen: Vector) -> "Examples":
+        return Examples(self.inputs, self.rows[chosen], self.labels[chosen], self.checksum)
 
 
 @dataclass(frozen=True)
@@ -44,6 +81,7 @@ class Data:
     schema: Schema
     train: Examples
     test: Examples
+    owners: Vector | None = None  # each training example's client, where the data names one
 
 
 def checksum(*arrays: Any) -> int:

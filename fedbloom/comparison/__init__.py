@@ -1,0 +1,1 @@
+"""Runs algorithms side by side, and reports on them."""

@@ -1,0 +1,61 @@
+"""Runs what a comparison still lacks, and writes its table and plot."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedbloom import simulation
+from fedbloom.comparison.plan import Plan, Trial, default_folder
+from fedbloom.comparison.table import Outcome, Table
+from fedbloom.errors import DivergedError, RunFolderError, SettingsError
+from fedbloom.runs import plots
+from fedbloom.runs.folder import RunFolder, write_csv
+from fedbloom.runs.progress import Listener
+
+
+def compare(
+    plan: Plan, base: Mapping[str, Any], engine: simulation.Engine, listener: Listener
+) -> Path:
+    trials, out = plan.trials(base), Path(base.get("out") or default_folder(base))
+    if (out / "config.toml").exists():
+        raise RunFolderError(f"{out} is a single run's folder. Choose another `out`.")
+    groups: dict[str, list[Outcome]] = {}
+    for number, trial in enumerate(trials, 1):
+        listener({"note": f"[{number}/{len(trials)}] {trial.group}, seed {trial.settings['seed']}"})
+        outcome = _outcome(trial, RunFolder(out / trial.folder), engine, listener)
+        groups.setdefault(trial.group, []).append(outcome)
+
+    table = Table.of(groups, plan.target)
+    write_csv(out / "summary.csv", [list(table.rows[0]), *(row.values() for row in table.rows)])
+    RunFolder(out).write("summary.md", table.markdown())
+    curves = {}
+    for name, runs in groups.items():
+        sound = [run.history for run in runs if not run.diverged]
+        lost = f" ({len(runs) - len(sound)} diverged)" * (len(sound) < len(runs))
+        curves[name + lost] = sound
+    plots.overlay(out / "compare.png", curves, lambda text: listener({"note": text}))
+    listener({"summary": f"\n{table.markdown()}\nTable and plot: {out}"})
+    return out
+
+
+def _outcome(
+    trial: Trial, folder: RunFolder, engine: simulation.Engine, listener: Listener
+) -> Outcome:
+    begun = (folder.path / "config.toml").exists()
+    values = trial.settings | {"resume" if begun else "out": str(folder.path)}
+    try:
+        with simulation.opened(values) as opened:  # also checks a finished run's settings and data
+            ended = opened.summary()
+            if ended and (
+                ended["status"] != "finished" or ended["rounds"] == values["num-server-rounds"]
+            ):
+                listener({"note": f"Already {ended['status']}."})
+            else:
+                engine.run(opened, listener)
+    except DivergedError as error:
+        listener({"summary": str(error)})
+    except SettingsError as error:
+        if begun:
+            error.add_note(f"{folder.path} is from another comparison. Choose another `out`.")
+        raise
+    return Outcome(folder.history(), (folder.summary() or {}).get("status") == "diverged")

@@ -1,0 +1,109 @@
+"""Sums up groups of runs, as numbers for a CSV and as a table for people."""
+
+import math
+import re
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedbloom.runs.folder import Row
+
+
+@dataclass(frozen=True)
+class Outcome:
+    history: list[Row]
+    diverged: bool
+
+    def values(self, metric: str) -> dict[int, float]:
+        """By round: on the test set, or else on what the clients held out."""
+        for column in ("test-loss" if metric == "loss" else metric, f"client-{metric}"):
+            if found := {r["round"]: r[column] for r in self.history if r.get(column) is not None}:
+                return found
+        return {}
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[dict[str, Any]]
+    metric: str  # "accuracy", or "loss" where there is none
+    target: float | None
+
+    @classmethod
+    def of(cls, groups: Mapping[str, Sequence[Outcome]], target: float | None) -> "Table":
+        """Means and deviations are over the runs that did not diverge."""
+        sound = [run for runs in groups.values() for run in runs if not run.diverged]
+        bests = [max(found.values()) for run in sound if (found := run.values("accuracy"))]
+        if bests and target is None:  # the highest that every run reached
+            target = math.floor(min(bests) * 100) / 100
+        metric = "accuracy" if bests or not sound else "loss"
+        rows = [_row(name, runs, metric, target) for name, runs in groups.items()]
+        return cls(rows, metric, target)
+
+    def markdown(self) -> str:
+        accuracy = self.metric == "accuracy"
+        columns: dict[str, Callable[[Row], str]] = {
+            "Run": lambda row: re.sub(r"([\\`*_|<\[\]$])", r"\\\1", row["run"]),
+            "Seeds": _seeds,
+            f"Final {self.metric}": lambda row: _spread(row, f"final-{self.metric}", accuracy),
+            f"Best {self.metric}": lambda row: _spread(row, f"best-{self.metric}", accuracy),
+        }
+        if accuracy and self.target is not None:
+            columns["Macro-F1"] = lambda row: _spread(row, "macro-f1", True)
+            columns[f"Rounds to {self.target * 100:g}%"] = _rounds
+        columns["MB sent"] = lambda row: _plain(row["bytes"] and row["bytes"] / 1e6)
+        columns["Seconds"] = lambda row: _plain(row["seconds"])
+        cells = [list(columns), *([cell(row) for cell in columns.values()] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * width for width in widths])
+        return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in cells)
+
+
+def _row(name: str, runs: Sequence[Outcome], metric: str, target: float | None) -> dict[str, Any]:
+    sound = [run for run in runs if not run.diverged]
+    curves = [found for run in sound if (found := run.values(metric))]
+    best = max if metric == "accuracy" else min
+    samples = {
+        f"final-{metric}": [curve[max(curve)] for curve in curves],
+        f"best-{metric}": [best(curve.values()) for curve in curves],
+        "macro-f1": [found[max(found)] for run in sound if (found := run.values("macro-f1"))],
+    }
+    row: dict[str, Any] = {"run": name, "seeds": len(runs), "diverged": len(runs) - len(sound)}
+    for column, values in samples.items():
+        row[column] = _mean(values)
+        row[f"{column}-std"] = statistics.stdev(values) if len(values) > 1 else None
+    goal = target if metric == "accuracy" and target is not None else math.inf
+    reached = [min(hits) for c in curves if (hits := [r for r, v in c.items() if v >= goal])]
+    row |= {"target": target, "reached-target": len(reached), "rounds-to-target": _mean(reached)}
+    for column in ("bytes", "seconds"):
+        totals = [sum(r.get(column) or 0 for r in run.history) for run in sound]
+        row[column] = _mean(totals) or None
+    return row
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return statistics.fmean(values) if values else None
+
+
+def _seeds(row: Row) -> str:
+    return f"{row['seeds']}" + f" ({row['diverged']} diverged)" * bool(row["diverged"])
+
+
+def _spread(row: Row, column: str, percent: bool) -> str:
+    if row[column] is None:
+        return "diverged" if row["diverged"] == row["seeds"] else ""
+    values = [value for value in (row[column], row[f"{column}-std"]) if value is not None]
+    if percent:
+        return " ± ".join(f"{100 * value:.1f}" for value in values) + "%"
+    return " ± ".join(f"{value:.4g}" for value in values)
+
+
+def _rounds(row: Row) -> str:
+    if not row["reached-target"]:
+        return "never"
+    some = f" ({row['reached-target']} of {row['seeds']})"
+    return _plain(row["rounds-to-target"]) + (some if row["reached-target"] < row["seeds"] else "")
+
+
+def _plain(value: float | None) -> str:
+    return "" if value is None else f"{value:,.1f}"

@@ -1,0 +1,86 @@
+"""Uses a finished run's model on new data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedbloom.errors import DataError, RunFolderError
+from fedbloom.runs.folder import RunFolder
+from fedbloom.settings import Settings
+from fedbloom.tasks import models, workload
+from fedbloom.tasks.data import folders, pixels, tables
+from fedbloom.tasks.data.examples import Schema
+from fedbloom.tasks.data.listing import Images, Listing, Problems
+from fedbloom.wire import Vector
+
+_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Predictions:
+    inputs: Sequence[str]  # an image's path, or a table's file and line
+    labels: list[str]
+    probabilities: Vector  # (inputs, classes)
+    classes: tuple[str, ...]
+
+
+def load_model(run: str | Path, file: str = "model.pt") -> nn.Module:
+    """The model of a run folder, in evaluation mode."""
+    folder = RunFolder(Path(run).absolute())
+    settings = folder.settings()
+    if not (folder.path / file).exists():
+        raise RunFolderError(
+            f"{run} has no {file}. If it has not finished: {folder.resume_command}"
+        )
+    if settings.task:
+        model = workload.own_task(settings).model()
+    else:
+        model = models.build(settings.model, _schema(folder))
+    model.load_state_dict(torch.load(folder.path / file, weights_only=True))
+    return model.eval()
+
+
+@torch.no_grad()
+def predict(run: str | Path, data: str | Path, file: str = "model.pt") -> Predictions:
+    """Classify a CSV's rows, a folder's images or one image, prepared as in training."""
+    folder, problems = RunFolder(Path(run).absolute()), Problems()
+    model, schema = load_model(run, file), _schema(folder)
+    listing = _listing(Path(data), folder.settings(), schema, problems)
+    inputs, scores = listing.inputs, []
+
+    def stored(index: int) -> Vector:
+        if not isinstance(inputs, Images):
+            return np.asarray(inputs[index])
+        shape = schema.decoded or schema.shape
+        found = problems.reading(listing, index, lambda image: pixels.decode(image, shape))
+        return np.zeros(shape, np.uint8) if found is None else found
+
+    for start in range(0, len(listing.places), _BATCH):
+        rows = range(start, min(start + _BATCH, len(listing.places)))
+        scores.append(model(schema.prepare(np.stack([stored(row) for row in rows]))).softmax(1))
+    problems.stop()
+    probabilities = torch.cat(scores).numpy()
+    names = inputs.names if isinstance(inputs, Images) else listing.places
+    labels = [schema.classes[index] for index in probabilities.argmax(1)]
+    return Predictions(names, labels, probabilities, schema.classes)
+
+
+def _schema(folder: RunFolder) -> Schema:
+    if not (path := folder.path / "data.json").exists():
+        raise RunFolderError(f"{folder.path} ran your own Task: use fedbloom.load_model on it.")
+    return Schema.model_validate_json(path.read_bytes())
+
+
+def _listing(path: Path, settings: Settings, schema: Schema, problems: Problems) -> Listing:
+    if not path.exists():
+        raise DataError(f"There is no file or folder {path}.")
+    if not schema.images or path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        plain = settings.replace(client_column="", label_column="", partition="iid")
+        return tables.read(path, plain, problems, schema.features, labelled=False)
+    if not (files := folders.files_under(path) if path.is_dir() else [path]):
+        raise DataError(f"{path} holds no images.")
+    return Listing(str(path), [str(file) for file in files], [], folders.image_files(files))
