@@ -1,11 +1,16 @@
 """Runs on Flower's real simulation engine. Each start takes many seconds, so each checks much."""
 
+import os
+import signal
+import subprocess
 from pathlib import Path
 
+import psutil
 import torch
-from federations import distance
+from federations import Blobs, distance, quick, same
 
 from fedbloom import simulate
+from fedbloom.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,3 +24,66 @@ def test_flwr_run_agrees_with_the_local_engine_and_installs_nothing(flwr_run, tm
         algorithm="scaffold", model="lenet", num_clients=7, fraction_train=0.8, rounds=3
     )
     assert distance(torch.load(tmp_path / "run/model.pt"), local.state_dict) <= 1e-5
+
+
+def test_a_dead_worker_is_survived_and_nothing_is_left_behind(survivors, home, tmp_path):
+    class Crashes(Blobs):
+        def augment(self, inputs):
+            assert Path.home() == home
+            died = Path("died")  # in the caller's directory
+            if len(inputs) > 2 and not died.exists():  # not in the trial batch
+                rows = Path("run/metrics.csv").read_text().splitlines()[1:]
+                if len(rows) == 2:
+                    died.write_text(os.environ["FLWR_HOME"])
+                    os.kill(os.getpid(), signal.SIGKILL)
+            return inputs
+
+    settings = {"algorithm": "scaffold", "rounds": 4, "fraction_train": 0.8, "server_momentum": 0.5}
+    result = quick(Crashes(), engine="flower", out="run", fraction_evaluate=1, **settings)
+    assert "Restarting the engine from the checkpoint (1 of 3)" in Path("run/run.log").read_text()
+    assert same(result.state_dict, quick(fraction_evaluate=1, **settings).state_dict)
+    assert survivors() == []
+    assert not Path(Path("died").read_text()).exists()
+    assert not (home / ".flwr").exists()
+
+
+SLOW_TASK = """
+import time
+from pathlib import Path
+from federations import Blobs, blobs
+
+class Slow(Blobs):
+    def train_data(self, client_id):
+        return blobs(10 + client_id, client_id)
+
+    def augment(self, inputs):
+        if len(inputs) == 11 and not Path("slept").exists():
+            Path("slept").touch()
+            time.sleep(600)
+        return inputs
+"""
+
+
+def test_a_hanging_client_is_left_out_and_ctrl_c_stops_everything(survivors, cli):
+    Path("slow.py").write_text(SLOW_TASK)
+    command = "fedbloom run --task slow:Slow --engine flower --algorithm scaffold --out run"
+    options = ["--rounds", "100000", "--round-timeout", "3"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command.split(), *options], **pipes) as process:
+        try:
+            assert any(line.startswith("round 3/") for line in process.stdout)
+            listening = {
+                connection.laddr.ip
+                for child in psutil.Process(process.pid).children(recursive=True)
+                for connection in child.net_connections()
+                if connection.status == psutil.CONN_LISTEN
+            }
+        finally:
+            process.send_signal(signal.SIGINT)
+        err = process.communicate(timeout=60)[1]
+    assert (process.returncode, "fedbloom resume" in err) == (130, True)
+    assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert survivors() == []
+    history = RunFolder(Path("run")).history()
+    assert [(row["clients"], row["failed"]) for row in history[:3]] == [(4, 1), (5, 0), (5, 0)]
+    assert cli("resume", "run", "--rounds", len(history) + 2)[0] == 0

@@ -124,9 +124,12 @@ class RunFolder:
         with (self.path / "run.log").open("a", encoding="utf-8") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
-    def settings(self) -> Settings:
+    def check_is_run(self) -> None:
         if not (self.path / "config.toml").is_file():
             raise RunFolderError(f"{self.path} is not a run folder: it has no config.toml.")
+
+    def settings(self) -> Settings:
+        self.check_is_run()
         return Settings.parse(anchored(read_toml(self.path / "config.toml"), self.path))
 
     def summary(self) -> Mapping[str, Any] | None:

@@ -30,11 +30,11 @@ def prepared(given: Mapping[str, Any], parent: Path) -> Iterator[RunFolder]:
     """A folder that is ready to run, new or resumed, which this process owns meanwhile."""
     if resume := given.get("resume"):
         folder = RunFolder(Path(resume))
-        saved = folder.settings()
+        folder.check_is_run()
         with folder.locked("owner"):
             # The engine of an owner that was killed may need a moment to end.
             with folder.locked("writer", patience=10):
-                _reopen(folder, saved, given)
+                _reopen(folder, given)
             yield folder
         return
     settings = Settings.parse(anchored(DEFAULTS | dict(given), None))
@@ -59,11 +59,12 @@ def check_unchanged(checkpoint: Checkpoint, found: Mapping[str, int], folder: Ru
             )
 
 
-def _reopen(folder: RunFolder, saved: Settings, given: Mapping[str, Any]) -> None:
+def _reopen(folder: RunFolder, given: Mapping[str, Any]) -> None:
     if given.get("out") and Path(given["out"]).resolve() != folder.path.resolve():
         raise SettingsError("A resumed run stays in its folder: leave `out` away.")
     begun = folder.checkpoint.exists() or (folder.path / "metrics.csv").exists()
     checkpoint = Checkpoint.load(folder.checkpoint) if begun else None
+    saved = folder.settings()  # after the checkpoint, which tells if a newer version wrote them
     before = (Settings.parse(checkpoint.settings) if checkpoint else saved).values()
     workload = _checked(saved.replace(**given))
     for name, value in workload.settings.values().items():

@@ -22,6 +22,11 @@ def clean(label: str) -> str:
     return label.replace(",", ".") if _NUMBER.fullmatch(label) else label
 
 
+def loosely(label: str) -> str:
+    """Labels that are the same in this spelling are probably one class."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;")
+
+
 def ordered(names: Iterable[str]) -> tuple[str, ...]:
     """Numbers by value, then text alphabetically, with site2 before site10."""
 
@@ -47,7 +52,7 @@ def classes_of(listing: Listing, problems: Problems) -> tuple[str, ...]:
             problems.add(place, "the label runs over several lines. Is a quote left open?")
         elif name.casefold() in _MISSING:
             problems.add(place, f"the label {name!r} looks missing. If it is a class, set classes.")
-        elif (other := seen.setdefault(name.casefold(), name)) != name:
+        elif (other := seen.setdefault(loosely(name), name)) != name:
             advice = "If they are two classes, list all in classes."
             problems.add(place, f"the label {name!r} is spelt {other!r} elsewhere. {advice}")
     return ordered(first)
