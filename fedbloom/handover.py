@@ -1,4 +1,4 @@
-"""What `--engine flower` passes to the processes that Flower starts for it."""
+"""What `--engine flower` and a deployment pass to the processes that Flower starts."""
 
 import functools
 import os
@@ -10,6 +10,7 @@ from fedbloom import references
 HOME = "FEDBLOOM_CALLERS_HOME"  # Ray starts with another: see `engines.superlink`
 OBJECTS = "FEDBLOOM_OBJECTS"  # a private file with the objects that `simulate` was given
 EVENTS = "FEDBLOOM_EVENTS"  # a file through which the ServerApp reports to the caller
+SITES = "FEDBLOOM_SITES"  # in a deployment, a file with each site's node id
 
 
 @functools.cache

@@ -16,13 +16,16 @@ KEY = "fedbloom.job"
 
 
 class Job(BaseModel):
-    kind: Literal["query", "train", "evaluate"]
+    kind: Literal["query", "train", "evaluate", "survey", "moments"]  # the last two are for sites
     settings: dict[str, Any]
-    folder: str
+    folder: str  # the run folder; for a site, the name under which it keeps this run's state
+    data_schema: dict[str, Any] | None = None  # what the sites have agreed on
     round: int = 0
     clients: list[int] = []
     versions: list[int] = []  # of each client's state
     work_shares: list[float] = []
+    largest_weight: float = 0  # of any node in this round, for secure aggregation's ranges
+    most_steps: int = 0
 
 
 class Report(BaseModel):
@@ -34,7 +37,9 @@ class Report(BaseModel):
     loss_sum: float = 0.0
     scores: list[dict[str, float]] = []  # of each client that evaluated
     model_checksum: int = 0
-    fatal: str = ""  # why the run cannot go on
+    holdings: dict[str, Any] = {}  # a site's answer to a survey
+    fatal: str = ""  # why the node could do none of the job
+    out_of_range: bool = False  # of secure aggregation, which stops the run
 
 
 def content(
@@ -47,10 +52,14 @@ def content(
     )
 
 
-def pack(model: Sequence[Vector]) -> ArrayRecord:
+def pack(model: Sequence[Vector]) -> Vector:
     """A model as one array of bytes, since Flower's cost grows with the number of arrays."""
-    packed = np.concatenate([np.ravel(array).view(np.uint8) for array in model])
-    return ArrayRecord({"model": Array(packed)})
+    return np.concatenate([np.ravel(array).view(np.uint8) for array in model])
+
+
+def model_record(model: Sequence[Vector]) -> ArrayRecord:
+    """One record, for all of a round's messages to share."""
+    return ArrayRecord({"model": Array(pack(model))})
 
 
 def unpack(packed: Vector, like: Sequence[Vector]) -> list[Vector]:

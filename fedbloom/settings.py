@@ -26,11 +26,13 @@ ALGORITHMS = ("fedavg", "fedprox", "scaffold", "fednova")
 DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 PARTITIONS = ("iid", "dirichlet", "labels", "quantity", "natural")
 HUB = "hf:"
+SITES = "sites"  # the `dataset` of a deployment
+NOT_AT_SITES = ("dataset", "partition", "alpha", "labels-per-client", "client-column", "resume")
 _NAMES = {
     "algorithm": ALGORITHMS,
     "partition": PARTITIONS,
     "weighting": ("examples", "uniform"),
-    "feature_scaling": ("standard", "log", "none"),
+    "feature_scaling": ("auto", "standard", "log", "none"),
     "decimal": ("", ".", ","),
 }
 _PATHS = ("dataset", "test-data", "data-dir", "weights", "out", "resume")
@@ -42,7 +44,7 @@ _FOR_BUILT_IN = (
     *("dataset", "model", "weights", "freeze", "image-size", "augment"),
     *("partition", "feature-noise"),
 )
-_NOT_PATHS = {"dataset": DATASETS, "weights": ("torchvision",)}
+_NOT_PATHS = {"dataset": (*DATASETS, SITES), "weights": ("torchvision",)}
 
 
 def _table(value: Any) -> Any:
@@ -107,7 +109,9 @@ class Settings(BaseModel):
     decimal: str = _setting(
         "", "The decimal mark of your CSV: a point or a comma. Default: detected."
     )
-    feature_scaling: str = _setting("standard", "For a table: standard, log (asinh) or none.")
+    feature_scaling: str = _setting(
+        "auto", "For a table: standard, log (asinh) or none. auto is standard, or log under DP."
+    )
     image_size: int = _setting(0, "Pixels a side; 0 suits the data and the model.", ge=0, le=2048)
     augment: bool = _setting(False, "Crop and flip training images at random.")
 
@@ -160,6 +164,13 @@ class Settings(BaseModel):
     node_timeout: float = _setting(600.0, "Seconds to wait for nodes.", gt=0)
     debug: bool = _setting(False, "Raise a client's error at once, with its traceback.")
 
+    secure_aggregation: bool = _setting(False, "Mask all updates with Flower's SecAgg+.")
+    secure_range: float = _setting(32.0, "The largest change of a value that can be masked.", gt=0)
+    dp_clip_norm: float = _setting(0.0, "Bounds a client's update, for DP; 0 is off.", ge=0)
+    dp_noise_multiplier: float = _setting(0.0, "The noise's deviation over dp-clip-norm.", ge=0)
+    dp_epsilon: float = _setting(0.0, "A budget for the whole run, in place of a multiplier.", ge=0)
+    dp_delta: float = _setting(1e-5, "The delta at which epsilon is given.", gt=0, lt=1)
+
     seed: int = _setting(0, "Decides the partition, initial model, cohorts and batches.", ge=0)
     device: str = _setting("cpu", "A PyTorch device, such as cpu or cuda.")
     threads: int = _setting(
@@ -189,14 +200,51 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         names = {name: getattr(self, name.replace("-", "_")) for name in _FOR_FILES + _FOR_BUILT_IN}
-        given = [name for name, value in names.items() if value and value != DEFAULTS[name]]
+        given = [
+            name for name, value in names.items() if value and value not in (DEFAULTS[name], SITES)
+        ]
         if self.task and given:
             raise ValueError(f"{given[0]} has no effect on your own task. Leave one of them away.")
         if self.dataset in DATASETS and (unused := [n for n in given if n in _FOR_FILES]):
             raise ValueError(f"{unused[0]} is for your own files, but dataset is {self.dataset}.")
         if (self.partition == "natural") != bool(self.client_column) and ":" not in self.partition:
             raise ValueError("partition = 'natural' and client-column go together. Set both.")
+        if self.secure_aggregation and not self.private and self.cohort_size(self.num_clients) < 2:
+            raise ValueError("secure-aggregation needs two or more clients a round.")
         return self
+
+    @model_validator(mode="after")
+    def _keeps_the_guarantee(self) -> Self:
+        if bool(self.dp_noise_multiplier) + bool(self.dp_epsilon) != self.private:
+            raise ValueError(
+                "Differential privacy needs dp-clip-norm, and either dp-noise-multiplier or "
+                "dp-epsilon."
+            )
+        voiding = {
+            "fraction-evaluate publishes clients' metrics without noise": self.fraction_evaluate,
+            "stragglers makes one client's work depend on the others": self.stragglers,
+            "standard feature-scaling is learnt without noise": self.feature_scaling == "standard",
+        }
+        for reason, asked in voiding.items():
+            if asked and self.private:
+                raise ValueError(f"{reason}, which would void differential privacy.")
+        return self
+
+    @property
+    def private(self) -> bool:
+        return self.dp_clip_norm > 0
+
+    @property
+    def scaling(self) -> str:
+        usual = "log" if self.private else "standard"
+        return usual if self.feature_scaling == "auto" else self.feature_scaling
+
+    def nodes(self, workers: int) -> int:
+        """How many nodes simulate the clients. Masks are between nodes, so those need several."""
+        return max(workers, min(self.num_clients, 8) if self.secure_aggregation else 1)
+
+    def cohort_size(self, clients: int) -> int:
+        return max(1, int(round(self.fraction_train * clients, 6)))
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

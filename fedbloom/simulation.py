@@ -57,7 +57,9 @@ class Engine:
     def run(self, folder: RunFolder, listener: Listener) -> None:
         try:
             if self.name == "local":
-                experiment.run(folder, LocalGrid(client_app, nodes=1), listener)
+                experiment.run(
+                    folder, LocalGrid(client_app, folder.settings().nodes(workers=1)), listener
+                )
             else:
                 workload.unload()
                 flower.run(folder, listener)

@@ -54,3 +54,23 @@ def contents(task):
     """All that training sees."""
     parts = [task.train_data(c) for c in range(task.settings.num_clients)] + [task.test_data()]
     return [t.tolist() for part in parts for t in part.fetch(torch.arange(len(part)))]
+
+
+SITE_KINDS = {"north": (0, 1), "south": (1, 2), "west": (0, 1, 2)}  # no site but one has all
+
+
+def site_tables():
+    """Writes NAME.csv for each site, each saved in its own way, and all.csv. Returns --sites."""
+    pooled = [["length", "mass", "label", "site"]]
+    for seed, (name, kinds) in enumerate(SITE_KINDS.items()):
+        rows = table_rows(30 + 20 * seed, seed, kinds)
+        pooled += [[*row, name] for row in rows]
+        rows = [["length", "mass", "label"], *rows]
+        if name == "south":
+            rows = [[cell.replace(".", ",") for cell in reversed(row)] for row in rows]
+        write(f"{name}.csv", rows, ";" if name == "south" else ",")
+    write("all.csv", pooled)
+    return ",".join(f"{name}={name}.csv" for name in SITE_KINDS)
+
+
+POOLED = {"dataset": "all.csv", "partition": "natural", "client_column": "site", "test_fraction": 0}

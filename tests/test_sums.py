@@ -51,7 +51,5 @@ def test_a_packed_model_comes_back_whole():
         np.zeros((0, 2)),
         np.eye(2) > 0,
     ]
-    for before, after in zip(
-        model, jobs.unpack(jobs.pack(model)["model"].numpy(), model), strict=True
-    ):
+    for before, after in zip(model, jobs.unpack(jobs.pack(model), model), strict=True):
         np.testing.assert_array_equal(after, before, strict=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedbloom import __version__
-from fedbloom.cli import options, results
+from fedbloom.cli import deploy, options, results
 from fedbloom.errors import FedbloomError, SettingsError, one_line
 from fedbloom.settings import Settings
 
@@ -52,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
 
     new = commands.add("new", _new, "Write a Flower app with a task to edit.", "DIR")
     new.add_argument("folder", metavar="DIR", type=Path)
+
+    deploy.add_to(commands)
     return parser
 
 

@@ -68,3 +68,7 @@ def given(args: argparse.Namespace, file: dict[str, Any] | None = None) -> dict[
         values = anchored(read_toml(config) if file is None else file, config.absolute().parent)
     options = {name: value for name, value in vars(args).items() if name in DEFAULTS}
     return values | anchored(options, Path.cwd())
+
+
+def items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]

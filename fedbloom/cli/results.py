@@ -42,9 +42,9 @@ def _compare(args: argparse.Namespace) -> None:
     asked: dict[str, Any] = dict(file.pop("compare", {}))
     for name in ("algorithms", "seeds"):
         if (listed := getattr(args, name)) is not None:
-            asked[name] = _items(listed)
+            asked[name] = options.items(listed)
     sweeps = (sweep.partition("=") for sweep in args.sweep or ())
-    swept = by_name({name: _items(values) for name, _, values in sweeps})
+    swept = by_name({name: options.items(values) for name, _, values in sweeps})
     asked["sweep"] = by_name(asked.get("sweep", {})) | swept
     plan = Plan.parse(asked | ({"target": args.target} if args.target else {}))
     base = options.given(args, file)
@@ -55,10 +55,6 @@ def _compare(args: argparse.Namespace) -> None:
 
     with closing(Display()) as display:
         compare(plan, base, Engine(args.engine), display)
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def _plot(args: argparse.Namespace) -> None:

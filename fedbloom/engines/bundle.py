@@ -8,11 +8,19 @@ import tomli_w
 
 _APPS = '''"""The two apps that Flower loads. They are fedbloom's own."""
 
-import fedbloom.node.app
-import fedbloom.server.app
+from flwr.serverapp import ServerApp
 
-server = fedbloom.server.app.app
+import fedbloom.node.app
+
 client = fedbloom.node.app.app
+server = ServerApp()
+
+
+@server.main()
+def main(grid, context):
+    import fedbloom.server.app  # not at the top: a site loads this file for every message
+
+    fedbloom.server.app.main(grid, context)
 '''
 
 

@@ -4,7 +4,6 @@ import importlib.util
 import json
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -73,12 +72,9 @@ def _attempt(folder: RunFolder, listener: Listener) -> None:
     (scratch / "objects").write_bytes(objects)
     (scratch / "events").touch()
     bundle.write_app(scratch / "app", {"resume": str(folder.path)})
-    package = str(Path(__file__).parents[2])
-    paths = [os.path.abspath(path) for path in [*sys.path, package]]  # noqa: PTH100
     extra = {
         handover.EVENTS: str(scratch / "events"),
         handover.OBJECTS: str(scratch / "objects"),
-        "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
     }
     command = ["flwr", "run", str(scratch / "app"), "--stream"]
     command += ["--federation-config", _resources(folder.settings())]
@@ -94,5 +90,6 @@ def _resources(settings: Settings) -> str:
     """A node, and a worker, for each core that the cohort can keep busy."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cohort = round(max(settings.fraction_train, settings.fraction_evaluate) * settings.num_clients)
-    nodes = max(1, min((cores or 1) // settings.threads, cohort))
-    return f"num-supernodes={nodes} init-args-num-cpus={nodes} client-resources-num-cpus=1"
+    workers = max(1, min((cores or 1) // settings.threads, cohort))
+    nodes = settings.nodes(workers)
+    return f"num-supernodes={nodes} init-args-num-cpus={workers} client-resources-num-cpus=1"

@@ -1,9 +1,10 @@
 """Runs a command for as long as its caller lives, then ends every process that it started.
 
-    python -m fedbloom.engines.guard SCRATCH COMMAND...
+    python -m fedbloom.engines.guard SCRATCH FAREWELL COMMAND...
 
 The caller holds this process's standard input. That closes even if the caller is killed, which
 is why this is a process of its own. The folder SCRATCH, unless empty text, is then removed.
+The command has FAREWELL seconds to end by itself before it is killed.
 """
 
 import contextlib
@@ -21,12 +22,16 @@ import psutil
 
 @contextlib.contextmanager
 def guarded(
-    command: Sequence[str], env: Mapping[str, str], log: Path, scratch: str = ""
+    command: Sequence[str],
+    env: Mapping[str, str],
+    log: Path,
+    scratch: str = "",
+    farewell: float = 0,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start `command` under a guard, which ends when the command does."""
     with log.open("ab") as output:
         guard = subprocess.Popen(
-            [sys.executable, "-P", __file__, scratch, *command],
+            [sys.executable, "-P", __file__, scratch, str(farewell), *command],
             env=env,
             stdin=subprocess.PIPE,
             stdout=output,
@@ -38,7 +43,7 @@ def guarded(
         yield guard
 
 
-def _main(scratch: str, command: list[str]) -> None:
+def _main(scratch: str, farewell: float, command: list[str]) -> None:
     released = threading.Event()
 
     def wait_for_caller() -> None:
@@ -53,6 +58,11 @@ def _main(scratch: str, command: list[str]) -> None:
         family = {p for p in family if p.is_running()} | {
             *psutil.Process().children(recursive=True)
         }
+    if farewell:
+        family.update(psutil.Process().children(recursive=True))
+        child.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(farewell)
     while living := [p for p in {*family, *psutil.Process().children(recursive=True)} if _lives(p)]:
         family.update(living)
         for process in living:
@@ -71,4 +81,4 @@ def _lives(process: psutil.Process) -> bool:
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], sys.argv[2:])
+    _main(sys.argv[1], float(sys.argv[2]), sys.argv[3:])

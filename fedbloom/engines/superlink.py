@@ -41,6 +41,7 @@ def environment(flower_home: Path) -> dict[str, str]:
         filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"])
     )
     own = {"FLWR_HOME": str(flower_home), "PATH": os.pathsep.join(scripts), "PYTHONUTF8": "1"}
+    own["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(str(Path(p).absolute()) for p in sys.path))
     return {**os.environ, **QUIET, **own, "no_proxy": direct}
 
 

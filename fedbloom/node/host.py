@@ -18,8 +18,8 @@ from fedbloom.clients import TorchClient, weights
 from fedbloom.clients.messages import NAMES
 from fedbloom.clients.state import DiskStore
 from fedbloom.clients.training import Fit
-from fedbloom.errors import one_line
 from fedbloom.jobs import Job, Report
+from fedbloom.settings import Settings
 from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.replies import LOST_STATE, NOT_FINITE, BadReplyError, check_parts
 from fedbloom.strategies.sums import Sum
@@ -31,23 +31,27 @@ T = TypeVar("T")
 
 
 class Host:
-    def __init__(self, workload: Workload, job: Job, packed: Vector, states: Path) -> None:
-        self.workload, self.settings, self.job, self.states = (
-            workload,
-            workload.settings,
-            job,
-            states,
-        )
+    def __init__(
+        self,
+        workload: Workload,
+        job: Job,
+        packed: Vector,
+        states: Path,
+        describe: Callable[[Exception], str],
+    ) -> None:
+        """`describe` gives what the server is told of a client's exception."""
+        self.workload, self.settings, self.job = workload, workload.settings, job
+        self.states, self.describe = states, describe
         tensors = workload.exchanged()
         self.names = list(tensors)
         self.model = jobs.unpack(packed, [weights.as_numpy(t) for t in tensors.values()])
         self.layout = Layout("".join("01"[t.requires_grad] for t in tensors.values()))
+        self.part_sizes = strategy_for(self.settings).part_sizes(self.model, self.layout)
         self.report = Report()
         torch.set_num_threads(self.settings.threads)
 
     def train(self, config: Mapping[str, Any]) -> dict[str, Vector]:
         self.workload.warm_up()  # not at the cost of a client's round-timeout
-        sizes = strategy_for(self.settings).part_sizes(self.model, self.layout)
         config, job, total = {**config, NAMES: "\n".join(self.names)}, self.job, Sum()
 
         def checked(client: int, version: int, share: float, abandoned: threading.Event) -> Any:
@@ -59,9 +63,11 @@ class Host:
                 raise BadReplyError(LOST_STATE)
             if not count:
                 raise BadReplyError("it has no examples")
-            check_parts(parts, sizes)
+            check_parts(parts, self.part_sizes)
             if not math.isfinite(loss := float(notes["train-loss"])):
                 raise BadReplyError(NOT_FINITE)
+            if self.settings.private:  # the loss stays here
+                return parts | {"update": _clipped(parts["update"], self.settings)}, count, 0.0
             return parts, count, loss
 
         for client, version, share in zip(job.clients, job.versions, job.work_shares, strict=True):
@@ -95,10 +101,6 @@ class Host:
                 self.report.scores.append(found.scores())
                 total.add(found.sums)
         return total.sums
-
-    def describe(self, error: Exception) -> str:
-        """What the server is told of a client's exception."""
-        return one_line(error)
 
     def _fit(
         self, client: int, config: wire.Config, share: float, abandoned: threading.Event
@@ -151,6 +153,12 @@ class Host:
                 raise
             self.report.failures[client] = self.describe(error)
         return None
+
+
+def _clipped(update: Vector, settings: Settings) -> Vector:
+    update = update.astype(np.float64)
+    bound = settings.dp_clip_norm * (1 - 1e-12)  # so that rounding cannot pass it
+    return update * (bound / max(bound, math.sqrt(np.square(update).sum())))
 
 
 class _Guarded:

@@ -1,5 +1,6 @@
 """The ServerApp."""
 
+import json
 import os
 import traceback
 from pathlib import Path
@@ -39,11 +40,14 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _for_caller(grid: Grid, folder: RunFolder, events: Path) -> None:
-    """Under `--engine flower` the caller has prepared the folder, and shows the progress."""
+    """fedbloom's own command has prepared the folder, and shows the progress."""
     listener = progress.to_file(events)
     listener({"pid": os.getpid()})
     try:
-        experiment.run(folder, grid, listener)
+        if sites := os.environ.get(handover.SITES):
+            experiment.run_at_sites(folder, grid, listener, json.loads(Path(sites).read_text()))
+        else:
+            experiment.run(folder, grid, listener)
     except FedbloomError as error:
         listener({"error": str(error), "kind": type(error).__name__})
     except Exception:  # noqa: BLE001

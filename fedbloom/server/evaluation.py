@@ -45,7 +45,7 @@ class Evaluation:
         eligible = np.flatnonzero(self.held_out)
         cohort = cohorts.sample(eligible, s.fraction_evaluate, s.seed, "evaluators", round_)
         assigned = nodes.assign({client: float(self.held_out[client]) for client in cohort})
-        packed = jobs.pack(list(model.values()))
+        packed = jobs.model_record(list(model.values()))
         contents = {
             node: jobs.content(nodes.job(kind="evaluate", round=round_, clients=clients), packed)
             for node, clients in assigned.items()
@@ -58,9 +58,8 @@ class Evaluation:
             causes |= answer.report.failures
             tally.add(answer.arrays)
             scores += answer.report.scores
-        left_out(
-            round_, {c: f"in evaluation, {why}" for c, why in causes.items()}, s.debug, self.note
-        )
+        causes = {client: f"in evaluation, {cause}" for client, cause in causes.items()}
+        left_out(round_, causes, nodes, self.note)
         if not scores:
             return {}
         self.tally = tally

@@ -1,7 +1,7 @@
 """Runs the rounds of a prepared folder, from its checkpoint to its end."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from flwr.serverapp import Grid
@@ -13,9 +13,10 @@ from fedbloom.errors import DivergedError, RunFolderError, SettingsError
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import MetricsFile, Row, RunFolder
 from fedbloom.runs.progress import Listener
-from fedbloom.server import outputs, preparation, snapshots, stopping
+from fedbloom.server import outputs, preparation, sites, snapshots, stopping
 from fedbloom.server.evaluation import Evaluation
 from fedbloom.server.nodes import Nodes
+from fedbloom.server.privacy import PrivateTraining
 from fedbloom.server.training import Training
 from fedbloom.strategies.layout import Layout
 from fedbloom.tasks import workload as workloads
@@ -25,6 +26,7 @@ from fedbloom.tasks.workload import Workload
 
 
 def run(folder: RunFolder, grid: Grid, listener: Listener) -> None:
+    """A simulation."""
     with folder.locked("writer", patience=10):
         nodes = Nodes(grid, folder.settings(), str(folder.path))
         reports = nodes.greet()
@@ -34,16 +36,38 @@ def run(folder: RunFolder, grid: Grid, listener: Listener) -> None:
             raise SettingsError(
                 "A node builds another model than the server: other layers, or other frozen values."
             )
-        Experiment(folder, workload, nodes, listener).run()
+        if nodes.settings.secure_aggregation and len(nodes.idle()) < 2:
+            raise SettingsError("secure-aggregation needs two or more nodes: set num-supernodes.")
+        Experiment(folder, workload, nodes, listener, trial(workload)).run()
+
+
+def run_at_sites(
+    folder: RunFolder, grid: Grid, listener: Listener, node_ids: Mapping[str, int]
+) -> None:
+    """A deployment."""
+    with folder.locked("writer", patience=10):
+        nodes = sites.Sites(grid, folder, node_ids, lambda text: listener({"note": text}))
+        if agreement := sites.agreed(folder):
+            workload = agreement.workload(nodes.settings)
+        else:
+            agreement, workload = nodes.negotiate()
+            preparation.check_workload(workload)
+            preparation.describe(folder, workload)
+            folder.write(sites.FILE, agreement.model_dump_json(indent=1))
+        Experiment(folder, workload, nodes, listener, trial_loss=0.0).run()
 
 
 class Experiment:
     def __init__(
-        self, folder: RunFolder, workload: Workload, nodes: Nodes, listener: Listener
+        self,
+        folder: RunFolder,
+        workload: Workload,
+        nodes: Nodes,
+        listener: Listener,
+        trial_loss: float,
     ) -> None:
         self.folder, self.workload, self.listener = folder, workload, listener
-        self.settings = workload.settings
-        self.trial_loss = trial(workload)
+        self.settings, self.trial_loss = workload.settings, trial_loss
         tensors, found = workload.exchanged(), preparation.checksums(workload)
         if folder.checkpoint.exists():
             self.checkpoint = Checkpoint.load(folder.checkpoint)
@@ -58,7 +82,8 @@ class Experiment:
         snapshots.restore(self.strategy, self.checkpoint, layout)
         sizes = workload.survey.sizes
         held_out = workload.held_out_size(sizes)
-        self.training = Training(self.strategy, nodes, layout, sizes - held_out, self.note)
+        kind = PrivateTraining if self.settings.private else Training
+        self.training = kind(self.strategy, nodes, layout, sizes - held_out, self.note)
         self.evaluation = Evaluation(workload, nodes, held_out, self.note)
 
     def note(self, text: str) -> None:
@@ -81,7 +106,7 @@ class Experiment:
                 while len(history) < rounds and not self._out_of_patience():
                     self._round(table)
                     board(history[-1])
-            if self.strategy.quorum.failure and not any(row["clients"] for row in history):
+            if self.strategy.quorum.failure and not any(row.get("clients", 1) for row in history):
                 raise self.strategy.quorum.failure
         except DivergedError:
             outputs.mark(folder, "diverged", len(history))

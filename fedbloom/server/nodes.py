@@ -15,6 +15,8 @@ from fedbloom.server import cohorts
 from fedbloom.settings import Settings
 from fedbloom.wire import Vector
 
+_YEAR = 365 * 24 * 3600.0
+
 
 @dataclass
 class Answer:
@@ -31,6 +33,7 @@ class Nodes:
 
     poll_interval = 0.002
     grace = 30.0  # seconds that a node may need besides its clients' time
+    expiry = _YEAR  # how long after its deadline a node can still be working
 
     def __init__(self, grid: Grid, settings: Settings, folder: str) -> None:
         self.grid, self.settings, self.folder = grid, settings, folder
@@ -83,17 +86,14 @@ class Nodes:
         """An answer for each node, one at a time and in the order of `contents`."""
         messages = [Message(content, node, kind) for node, content in contents.items()]
         for node, reply in zip(contents, self.exchange(messages, seconds), strict=True):
-            if reply is None:
-                yield Answer(node, failure="its node did not reply in time")
-            elif reply.has_error():
-                yield Answer(node, failure=self.on_error(reply.error.reason or ""))
-            else:
-                yield self._read(node, reply.content)
+            yield self.read(node, reply)
 
     def exchange(self, messages: list[Message], seconds: float) -> Iterator[Message | None]:
         if not messages:
             return
         deadline = time.monotonic() + seconds
+        for message in messages:  # once it has expired, Flower answers for a node that forgot it
+            message.metadata.ttl = min(seconds, _YEAR) + self.expiry
         sent = list(self.grid.push_messages(messages))
         if len(sent) != len(messages) or not all(sent):
             raise EngineError("Flower did not take a message. The model may be too large for it.")
@@ -116,10 +116,18 @@ class Nodes:
         # Flower keeps a dead worker in its pool, where it would fail most later messages.
         raise EngineError(f"One of the engine's workers died: {' '.join(reason.split())[:300]}")
 
-    def on_fatal(self, node: int, reason: str) -> str:
-        raise FedbloomError(f"A node cannot go on: {reason}")
+    def on_fatal(self, node: int, report: Report) -> str:
+        raise FedbloomError(f"A node cannot go on: {report.fatal}")
 
-    def _read(self, node: int, content: RecordDict) -> Answer:
+    def name(self, client: int) -> str:
+        return str(client)
+
+    def read(self, node: int, reply: Message | None) -> Answer:
+        if reply is None:
+            return Answer(node, failure="its node did not reply in time")
+        if reply.has_error():
+            return Answer(node, failure=self.on_error(reply.error.reason or ""))
+        content = reply.content
         try:
             report = Report.model_validate_json(str(content.config_records[jobs.KEY][jobs.KEY]))
             record = content.array_records["arrays"]
@@ -127,5 +135,5 @@ class Nodes:
         except Exception as error:  # noqa: BLE001
             return Answer(node, failure=f"its reply cannot be read ({one_line(error)[:100]})")
         if report.fatal:
-            return Answer(node, failure=self.on_fatal(node, report.fatal))
+            return Answer(node, failure=self.on_fatal(node, report))
         return Answer(node, report, arrays)

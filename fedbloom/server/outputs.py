@@ -36,7 +36,8 @@ def finish(
     _save_model(path / "model.pt", workload, checkpoint.model)
     plots.curves(path / "curves.png", history, title(settings), note)
     classes, survey = workload.task.classes, workload.survey
-    plots.partition(path / "partition.png", survey.sizes, survey.labels, classes, note)
+    if not settings.private:  # it shows the clients' data without noise
+        plots.partition(path / "partition.png", survey.sizes, survey.labels, classes, note)
     if tally and "hits" in tally.sums:
         table = tally.per_class()
         if len(classes) != len(table["f1"]):

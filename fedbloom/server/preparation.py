@@ -1,7 +1,7 @@
 """Everything that is checked before round 1, and the run folder that follows from it."""
 
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from fedbloom.clients.rule import RULES
 from fedbloom.errors import RunFolderError, SettingsError
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import RunFolder
+from fedbloom.server import privacy
 from fedbloom.settings import DEFAULTS, Settings, anchored
 from fedbloom.tasks import workload as workloads
 from fedbloom.tasks.builtin_task import BuiltInTask
@@ -20,7 +21,7 @@ from fedbloom.tasks.workload import Workload
 # What a resumed run may change. Data and weights may move, as their checksums guard them.
 _FREE = {
     *("num-server-rounds", "evaluate-every", "tensorboard", "quorum", "round-timeout"),
-    *("node-timeout", "debug", "device", "threads", "out", "resume"),
+    *("node-timeout", "debug", "device", "threads", "out", "resume", "secure-range"),
     *("dataset", "test-data", "data-dir", "weights"),
 }
 
@@ -34,15 +35,15 @@ def prepared(given: Mapping[str, Any], parent: Path) -> Iterator[RunFolder]:
         with folder.locked("owner"):
             # The engine of an owner that was killed may need a moment to end.
             with folder.locked("writer", patience=10):
-                _reopen(folder, given)
+                reopen(folder, given, _tried)
             yield folder
         return
     settings = Settings.parse(anchored(DEFAULTS | dict(given), None))
     RunFolder.check_unused(settings)
-    workload = _checked(settings)
+    workload = _tried(settings)
     folder = RunFolder.create(settings, parent)
     with folder.locked("owner"):
-        _describe(folder, workload)
+        describe(folder, workload)
         yield folder
 
 
@@ -59,16 +60,20 @@ def check_unchanged(checkpoint: Checkpoint, found: Mapping[str, int], folder: Ru
             )
 
 
-def _reopen(folder: RunFolder, given: Mapping[str, Any]) -> None:
+def reopen(
+    folder: RunFolder, given: Mapping[str, Any], load: Callable[[Settings], Workload]
+) -> None:
     if given.get("out") and Path(given["out"]).resolve() != folder.path.resolve():
         raise SettingsError("A resumed run stays in its folder: leave `out` away.")
     begun = folder.checkpoint.exists() or (folder.path / "metrics.csv").exists()
     checkpoint = Checkpoint.load(folder.checkpoint) if begun else None
     saved = folder.settings()  # after the checkpoint, which tells if a newer version wrote them
     before = (Settings.parse(checkpoint.settings) if checkpoint else saved).values()
-    workload = _checked(saved.replace(**given))
+    workload = load(saved.replace(**{**given, "out": "", "resume": ""}))
+    # Under a budget the noise was set for that many rounds.
+    free = _FREE - {"num-server-rounds"} if before["dp-epsilon"] else _FREE
     for name, value in workload.settings.values().items():
-        if name not in _FREE and value != before[name]:
+        if name not in free and value != before[name]:
             raise SettingsError(
                 f"{name} was {before[name]!r} and cannot become {value!r} in a resumed run, as "
                 "that would change the maths. Start a new run."
@@ -77,26 +82,35 @@ def _reopen(folder: RunFolder, given: Mapping[str, Any]) -> None:
         if len(checkpoint.history) > workload.settings.num_server_rounds:
             raise SettingsError(f"The run has {len(checkpoint.history)} rounds already.")
         check_unchanged(checkpoint, checksums(workload), folder)
-    _describe(folder, workload)
+    describe(folder, workload)
 
 
-def _describe(folder: RunFolder, workload: Workload) -> None:
+def describe(folder: RunFolder, workload: Workload) -> None:
     if isinstance(workload.task, BuiltInTask):
         folder.write("data.json", workload.task.schema.model_dump_json(indent=1) + "\n")
     folder.write("config.toml", workload.settings.to_toml())
 
 
-def _checked(settings: Settings) -> Workload:
+def check_algorithm(settings: Settings) -> None:
     if (rule := strategy_for(settings).rule) not in RULES:
         raise SettingsError(f"algorithm: its module defines no LocalRule named {rule!r}.")
     if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise SettingsError("tensorboard needs the package of that name: pip install tensorboard")
+    if settings.private:
+        privacy.check_algorithm(strategy_for(settings))
+
+
+def check_workload(workload: Workload) -> None:
+    s = workload.settings
+    if s.private:
+        privacy.check_model(workload)
+    if s.patience and not (s.evaluate_every and (s.fraction_evaluate or workload.test_data)):
+        raise SettingsError("patience needs test data or fraction-evaluate, and evaluate-every.")
+
+
+def _tried(settings: Settings) -> Workload:
+    check_algorithm(settings)
     workload = workloads.load(settings)
+    check_workload(workload)
     trial(workload)
-    if settings.patience and not (
-        settings.evaluate_every and (settings.fraction_evaluate or workload.test_data)
-    ):
-        raise SettingsError(
-            "patience needs test data or fraction-evaluate, and evaluate-every above 0."
-        )
     return workload

@@ -1,16 +1,18 @@
 """One round of training: sample, send, check, sum, step."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedbloom import jobs, wire
+from fedbloom import fixed_point, jobs, wire
 from fedbloom.errors import FedbloomError
+from fedbloom.jobs import Job, Report
 from fedbloom.runs.folder import Row
-from fedbloom.server import cohorts
+from fedbloom.server import cohorts, secure
 from fedbloom.server.nodes import Answer, Nodes
+from fedbloom.settings import Settings
 from fedbloom.strategies import FedAvg
 from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.replies import LOST_STATE, BadReplyError, check_parts
@@ -28,6 +30,15 @@ class Harvest:
     causes: dict[int, str] = field(default_factory=dict)  # why clients were left out
     examples: int = 0
     loss_sum: float = 0.0
+
+    def accept(self, report: Report, parts: Mapping[str, Vector], settings: Settings) -> None:
+        weights = {c: wire.weight(n, settings.weighting) for c, n in report.counts.items()}
+        self.total.add(parts, report.scale, weights)
+        self.examples += sum(report.counts.values())
+        self.loss_sum += report.loss_sum
+        self.causes |= report.failures
+        for client in weights:
+            del self.causes[client]
 
 
 @dataclass
@@ -72,6 +83,9 @@ class Training:
         shares = cohorts.work_shares(cohort, self.settings, round_)
         batch = self.settings.batch_size  # a client's set-up costs about as much as a batch
         assigned = self.nodes.assign({c: batch + shares[c] * abs(self.sizes[c]) for c in cohort})
+        if self.settings.private and self.settings.secure_aggregation:
+            # A Poisson cohort can be too small to mask anything, so the other nodes add zeros.
+            assigned = {node: [] for node in self.nodes.idle()} | assigned
         work = {
             node: self.nodes.job(
                 kind="train",
@@ -83,36 +97,55 @@ class Training:
             for node, clients in assigned.items()
         }
         harvest = Harvest(causes=dict.fromkeys(cohort, "its node is offline or still working"))
-        packed = jobs.pack(model)
-        contents = {node: jobs.content(job, packed, **config) for node, job in work.items()}
-        answers = self.nodes.ask("train", contents, self.nodes.time_for(assigned))
-        self._add(harvest, answers, assigned, self.strategy.part_sizes(model, self.layout))
-        left_out(round_, harvest.causes, self.settings.debug, self.note)
+        seconds, sizes = self.nodes.time_for(assigned), self.strategy.part_sizes(model, self.layout)
+        if self.settings.secure_aggregation:
+            self._add_masked(harvest, work, model, config, seconds, sizes)
+        else:
+            record = jobs.model_record(model)
+            contents = {node: jobs.content(job, record, **config) for node, job in work.items()}
+            for answer in self.nodes.ask("train", contents, seconds):
+                self._add(harvest, answer, assigned[answer.node], sizes)
+        left_out(round_, harvest.causes, self.nodes, self.note)
         return harvest
 
     def _add(
+        self, harvest: Harvest, answer: Answer, clients: list[int], sizes: Mapping[str, int]
+    ) -> None:
+        try:
+            _check(answer, clients, sizes)
+        except BadReplyError as reason:
+            harvest.causes |= dict.fromkeys(clients, str(reason))
+            return
+        harvest.accept(answer.report, answer.arrays if answer.report.counts else {}, self.settings)
+        answer.arrays.clear()
+
+    def _add_masked(
         self,
         harvest: Harvest,
-        answers: Iterable[Answer],
-        assigned: Mapping[int, list[int]],
+        work: dict[int, Job],
+        model: list[Vector],
+        config: Config,
+        seconds: float,
         sizes: Mapping[str, int],
     ) -> None:
-        for answer in answers:
-            report, clients = answer.report, assigned[answer.node]
-            try:
-                _check(answer, clients, sizes)
-            except BadReplyError as reason:
-                harvest.causes |= dict.fromkeys(clients, str(reason))
-                continue
-            weights = {c: wire.weight(n, self.settings.weighting) for c, n in report.counts.items()}
-            if weights:
-                harvest.total.add(answer.arrays, report.scale, weights)
-            answer.arrays.clear()
-            harvest.examples += sum(report.counts.values())
-            harvest.loss_sum += report.loss_sum
-            harvest.causes |= report.failures
-            for client in weights:
-                del harvest.causes[client]
+        s = self.settings
+        counts = np.where(self.sizes < 0, self.sizes.max(), self.sizes)
+        loads = [
+            sum(wire.weight(counts[c], s.weighting) for c in job.clients) for job in work.values()
+        ]
+        weight, steps = max([1, *loads]), s.local_epochs * math.ceil(counts.max() / s.batch_size)
+        for job in work.values():
+            job.largest_weight, job.most_steps = weight, steps
+        result = secure.add(self.nodes, work, jobs.pack(model), config, seconds)
+        for node, answer in result.answers.items():
+            if answer.failure:
+                told = dict.fromkeys(work[node].clients, answer.failure)
+                harvest.causes |= told | answer.report.failures
+            else:
+                harvest.accept(answer.report, {}, s)
+        if result.total is not None:
+            limits = fixed_point.ranges(sizes, model, self.layout, s, weight, steps)
+            harvest.total.add(fixed_point.decode(result.total, limits), 1, {})
 
     def _traffic(self, model: list[Vector], config: Config, sent: int, replied: int) -> int:
         """The bytes of arrays that these clients would exchange if each had its own machine."""
@@ -137,10 +170,12 @@ def _check(answer: Answer, clients: list[int], sizes: Mapping[str, int]) -> None
 
 
 def left_out(
-    round_: int, causes: Mapping[int, str], debug: bool, note: Callable[[str], None]
+    round_: int, causes: Mapping[int, str], nodes: Nodes, note: Callable[[str], None]
 ) -> None:
-    lines = [f"round {round_}: client {c} is left out: {cause}" for c, cause in causes.items()]
-    if debug and lines:
+    lines = [
+        f"round {round_}: client {nodes.name(c)} is left out: {why}" for c, why in causes.items()
+    ]
+    if nodes.settings.debug and lines:
         raise FedbloomError(lines[0])
     for line in lines[:_NOTED_CLIENTS]:
         note(line)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedbloom.errors import SettingsError
-from fedbloom.settings import DATASETS, DEFAULTS, Settings
+from fedbloom.settings import DATASETS, DEFAULTS, SITES, Settings
 from fedbloom.tasks import models, partitions
 from fedbloom.tasks.batches import Batch, Resident
 from fedbloom.tasks.builtin_task import BuiltInTask
@@ -26,6 +26,8 @@ class Classification(BuiltInTask):
 
     @classmethod
     def load(cls, settings: Settings) -> Self:
+        if settings.dataset == SITES:
+            raise SettingsError("This run's data is at its sites: use `fedbloom deploy start`.")
         if settings.dataset in DATASETS:
             data = builtin.load(settings.dataset, Path(settings.data_dir).expanduser())
         else:

@@ -60,6 +60,17 @@ def freeze(model: nn.Module) -> None:
             vars(module.eval())["train"] = partial(_stay, module)
 
 
+def fixed(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Frozen parameters, and the statistics that `freeze` has stopped."""
+    found: dict[str, torch.Tensor] = {
+        n: p for n, p in model.named_parameters() if not p.requires_grad
+    }
+    for name, module in model.named_modules():
+        if getattr(module.train, "func", None) is _stay:
+            found |= module.named_buffers(name)
+    return found
+
+
 def _stay(module: nn.Module, mode: bool = True) -> nn.Module:
     return module
 

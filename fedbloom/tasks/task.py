@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +23,7 @@ class Task(ABC):
     max_grad_norm: float = 0.0  # the default of the setting; the right bound depends on the loss
     classes: Sequence[str] = ()  # the labels' names, for tables and plots
     settings: "Settings"  # the run's, set before any method is called
+    site_data: Path | None = None  # at a real site, the `data` of its site.toml
 
     @abstractmethod
     def model(self) -> nn.Module:

@@ -14,11 +14,11 @@ from fedbloom.tasks.workload import Workload
 _TRIED_CLIENTS = 10
 
 
-def trial(workload: Workload) -> float:
+def trial(workload: Workload, clients: list[int] | None = None) -> float:
     """Returns the loss of the first client on which the model runs, and leaves the model as is."""
     if not any(p.requires_grad for p in workload.model.parameters()):
         raise SettingsError("The model has no trainable parameters.")
-    candidates = np.flatnonzero(workload.survey.sizes)[:_TRIED_CLIENTS].tolist()
+    candidates = clients or np.flatnonzero(workload.survey.sizes)[:_TRIED_CLIENTS].tolist()
     if not candidates:
         raise SettingsError("Every client has 0 training examples.")
     errors: list[Exception] = []

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Subset
 from fedbloom import references
 from fedbloom.errors import FedbloomError, SettingsError, one_line
 from fedbloom.settings import Settings
-from fedbloom.tasks import batches, seeds
+from fedbloom.tasks import batches, pretrained, seeds
 from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.classification import Classification
 from fedbloom.tasks.data.examples import checksum
@@ -27,6 +27,8 @@ class Workload:
     def __init__(self, task: Task) -> None:
         if task.settings.max_grad_norm == "auto":
             task.settings = task.settings.replace(max_grad_norm=task.max_grad_norm)
+        if task.settings.private:  # a client's influence must not grow with its data
+            task.settings = task.settings.replace(weighting="uniform")
         self.task, self.settings = task, task.settings
         self.device = _device(self.settings.device)
         self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
@@ -58,17 +60,21 @@ class Workload:
 
     def exchanged(self) -> dict[str, Tensor]:
         """What travels each round: all but frozen parameters, and tied ones only once."""
+        left = set(map(id, pretrained.fixed(self.model).values()))
         first: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+            if id(tensor) not in left:
                 first.setdefault(id(tensor), (name, tensor))
         return dict(first.values())
 
     def model_checksum(self) -> int:
         """Of the shapes and the frozen values, which every process must arrive at by itself."""
-        frozen = [p.numpy(force=True) for p in self.model.parameters() if not p.requires_grad]
+        frozen = [tensor.numpy(force=True) for tensor in pretrained.fixed(self.model).values()]
         shapes = [f"{name} {t.shape} {t.dtype}" for name, t in self.exchanged().items()]
         return checksum(shapes, *frozen)
+
+    def all_data(self, client: int) -> Dataset[Any]:
+        return self._data(client)[0]
 
     def train_data(self, client: int) -> Dataset[Any]:
         return self._data(client)[1]
@@ -92,7 +98,7 @@ class Workload:
     def survey(self) -> Survey:
         if isinstance(self.task, BuiltInTask):
             return self.task.survey()
-        return survey(lambda c: self._data(c)[0], self.settings.num_clients, self.test_data)
+        return survey(self.all_data, self.settings.num_clients, self.test_data)
 
     def _load_data(self, client: int) -> tuple[Dataset[Any], Dataset[Any], Dataset[Any]]:
         """All of a client's data, the part that it trains on, and the part that it holds out."""

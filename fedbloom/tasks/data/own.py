@@ -82,8 +82,8 @@ def moments(table: Examples) -> Vector:
 
 def scaled(schema: Schema, settings: Settings, sums: Vector | None) -> Schema:
     """`sums` are the training data's `moments`; only standard scaling needs them."""
-    if settings.feature_scaling != "standard" or sums is None:
-        return schema.but(log=settings.feature_scaling == "log")
+    if settings.scaling != "standard" or sums is None:
+        return schema.but(log=settings.scaling == "log")
     mean = sums[1] / sums[0]
     variance = sums[2] / sums[0] - mean**2
     varies = variance > 1e-13 * mean**2  # below that it is rounding

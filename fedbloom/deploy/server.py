@@ -1,0 +1,119 @@
+"""Starts the server's side of a kit, and follows its run to the end."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedbloom import handover
+from fedbloom.deploy import keys, proxy
+from fedbloom.deploy.kit import ServerFile
+from fedbloom.engines import bundle, flower, superlink
+from fedbloom.engines.guard import guarded
+from fedbloom.errors import EngineError, FedbloomError, SettingsError
+from fedbloom.runs.folder import RunFolder
+from fedbloom.runs.progress import Listener
+from fedbloom.server import preparation, sites
+from fedbloom.settings import anchored, read_toml
+
+
+def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder:
+    """Run the experiment in `home`'s config.toml, or continue it. `given` overrides that file."""
+    server = ServerFile.read(home)
+    values = (
+        {"out": str(home / "run")} | anchored(read_toml(home / "config.toml"), home) | dict(given)
+    )
+    settings = server.settings(values)
+    proxy.check_installed()
+    publics = {name: home / "sites" / f"{name}.pub" for name in server.sites}
+    if missing := [name for name, path in publics.items() if not path.exists()]:
+        raise SettingsError(f"Put the public keys of {', '.join(missing)} in {home / 'sites'}.")
+    fingerprints = {name: keys.fingerprint(path) for name, path in publics.items()}
+    if len(set(fingerprints.values())) < len(publics):
+        raise SettingsError(f"Two sites in {home / 'sites'} have the same key.")
+
+    sys.path.append(str(home))  # for the kit's own modules
+    preparation.check_algorithm(settings)
+    folder = RunFolder(Path(settings.out))
+    if not (folder.path / "config.toml").exists():
+        RunFolder.create(settings, home)
+    with folder.locked("owner"):
+        with folder.locked("writer", patience=10):
+            if agreement := sites.agreed(folder):
+                preparation.reopen(folder, settings.values(), agreement.workload)
+            else:
+                folder.write("config.toml", settings.replace(out="").to_toml())
+        try:
+            _serve(home, server, folder, fingerprints, listener)
+        except (KeyboardInterrupt, FedbloomError) as error:
+            error.add_note("The same command continues the run.")
+            raise
+    return folder
+
+
+def _serve(
+    home: Path,
+    server: ServerFile,
+    folder: RunFolder,
+    fingerprints: dict[str, str],
+    listener: Listener,
+) -> None:
+    scratch, port, log = superlink.new_scratch(), superlink.free_port(), folder.path / "engine.log"
+    flower_home = scratch / "flwr"
+    ca = str(home / "ca.crt")
+    superlink.connect(flower_home, address=f"127.0.0.1:{port}", **{"root-certificates": ca})
+    env = superlink.environment(flower_home) | {
+        handover.EVENTS: str(scratch / "events"),
+        handover.SITES: str(scratch / "sites.json"),
+        **dict.fromkeys(["XDG_DATA_HOME", "XDG_CONFIG_HOME"], str(scratch)),  # Caddy's
+    }
+    (scratch / "events").touch()
+    (scratch / "caddy.json").write_text(proxy.config(home, server, port, fingerprints))
+    bundle.write_app(scratch / "app", {"resume": str(folder.path)})
+    link = [
+        "flower-superlink",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--enable-supernode-auth",
+    ]
+    link += ["--ssl-ca-certfile", ca, "--ssl-certfile", str(home / "server.pem")]
+    link += ["--ssl-keyfile", str(home / "server.key")]
+
+    with ExitStack() as stack:
+        running = [stack.enter_context(guarded(link, env, log, str(scratch)))]
+        superlink.wait_for_port(port, running[0], log)
+        with ThreadPoolExecutor(8) as pool:
+            node_ids = pool.map(partial(_register, home, env), server.sites)
+        (scratch / "sites.json").write_text(
+            json.dumps(dict(zip(server.sites, node_ids, strict=True)))
+        )
+        caddy = ["caddy", "run", "--config", str(scratch / "caddy.json")]
+        for command in (caddy, ["flwr", "run", str(scratch / "app"), "--stream"]):
+            running.append(stack.enter_context(guarded(command, env, log)))
+        listener({"note": f"The sites can connect to {server.address}."})
+        flower.follow(
+            scratch / "events", lambda: all(p.poll() is None for p in running), log, listener
+        )
+
+
+def _register(home: Path, env: Mapping[str, str], name: str) -> int:
+    command = [
+        "flwr",
+        "supernode",
+        "register",
+        str(home / "sites" / f"{name}.pub"),
+        "--format",
+        "json",
+    ]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    try:
+        return int(json.loads(done.stdout)["node-id"])
+    except (ValueError, KeyError):
+        raise EngineError(f"Cannot register {name}'s key: {done.stdout}{done.stderr}") from None

@@ -1,0 +1,99 @@
+"""A task whose data is spread over real sites, which must agree on classes and preprocessing."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, NonNegativeInt
+
+from fedbloom.errors import DataError
+from fedbloom.settings import Settings
+from fedbloom.tasks import models, workload
+from fedbloom.tasks.classification import Classification
+from fedbloom.tasks.data import labels, own
+from fedbloom.tasks.data.cache import Size
+from fedbloom.tasks.data.examples import Data, Examples, Schema
+from fedbloom.tasks.data.listing import Images, Problems
+from fedbloom.tasks.data.sheets import key
+from fedbloom.tasks.task import Task
+
+
+class Holdings(BaseModel):
+    """What a site tells the server of its data."""
+
+    count: NonNegativeInt
+    classes: tuple[str, ...] = ()  # only if the settings list none
+    shape: tuple[int, ...] = ()
+    features: tuple[str, ...] = ()
+
+
+def read(source: str, settings: Settings, schema: Schema | None) -> tuple[Holdings, Examples]:
+    """All examples at `source`: as `schema` has them, or as they come while there is none."""
+    problems = Problems()
+    listing, _ = own.read(source, settings, problems, schema.features if schema else None)
+    given = schema.classes if schema else tuple(map(labels.clean, settings.classes))
+    classes = given or labels.classes_of(listing, problems)
+    numbers = labels.number(listing, classes, "is not among the run's classes", problems)
+    if schema and schema.images != isinstance(listing.inputs, Images):
+        raise DataError(f"{source} is not of one kind with the other sites' data.")
+    found = own.examples(listing, numbers, models.decoding_size(settings), settings, problems)
+    if schema and schema.decoded not in ((), found.inputs.shape[1:]):
+        found = own.examples(listing, numbers, Size(schema.decoded), settings, problems)
+    problems.stop()
+    told = () if given else classes
+    shape, features = found.inputs.shape[1:], listing.features
+    return Holdings(count=len(found), classes=told, shape=shape, features=features), found
+
+
+def agree(sites: Mapping[str, Holdings], settings: Settings) -> Schema:
+    """One schema for all sites, still without the features' scaling."""
+    (first, sample), *_ = sites.items()
+    for name, site in sites.items():
+        if len(site.shape) != len(sample.shape):
+            raise DataError(f"Of {first} and {name}, one has images and the other a table.")
+        if odd := {*map(key, site.features)} ^ {*map(key, sample.features)}:
+            raise DataError(f"Only one of {first} and {name} has the columns {sorted(odd)}.")
+    named = labels.ordered(name for site in sites.values() for name in site.classes)
+    spellings: dict[str, str] = {}
+    for name in named:
+        if (other := spellings.setdefault(labels.loosely(name), name)) != name:
+            raise DataError(
+                f"The sites have both {other!r} and {name!r}. Mend one, or set classes."
+            )
+    classes = tuple(map(labels.clean, settings.classes)) or named
+    if len(classes) < 2:
+        raise DataError(f"The sites have only the classes {classes}; they need two or more.")
+    schema = Schema(
+        classes=classes, shape=sample.shape, features=sample.features, clients=tuple(sites)
+    )
+    if not schema.images:
+        return schema
+    shapes = [site.shape for site in sites.values()]
+    sides = sample.shape[1:]
+    if any(shape[1:] != sides for shape in shapes):
+        sides = (statistics.median_low(max(shape[1:]) for shape in shapes),) * 2
+    shape = (max(shape[0] for shape in shapes), *sides)
+    return schema.but(shape=shape, decoded=shape)
+
+
+def task_at_site(settings: Settings, schema: Schema | None, data: str) -> Task:
+    if settings.task:
+        task = workload.own_task(settings)
+        task.site_data = Path(data)
+        return task
+    assert schema is not None
+    _, examples = read(data, settings, schema)
+    everything, nothing = np.arange(len(examples)), examples.take(np.arange(0))
+    return Classification(
+        settings, Data(schema, examples, nothing), [everything] * settings.num_clients
+    )
+
+
+def task_at_server(settings: Settings, schema: Schema | None) -> Task:
+    if schema is None:
+        return workload.own_task(settings)
+    test = nothing = Examples.whole(np.zeros(0), np.zeros(0, np.int64))
+    if settings.test_data:
+        _, test = read(settings.test_data, settings, schema)
+    return Classification(settings, Data(schema, nothing, test), [])

@@ -1,0 +1,216 @@
+"""What sites and their server do, with the kit's own files but in one process."""
+
+import copy
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+import torch
+from federations import Blobs, blobs, distance
+from PIL import Image
+from samples import POOLED, SITE_KINDS, image_folder, site_tables, write
+
+from fedbloom import simulate
+from fedbloom.deploy import keys
+from fedbloom.deploy.kit import ServerFile, SiteFile
+from fedbloom.engines.local import LocalGrid
+from fedbloom.errors import DataError, QuorumError
+from fedbloom.node.app import app
+from fedbloom.runs.folder import RunFolder
+from fedbloom.server import experiment
+from fedbloom.settings import anchored, read_toml
+
+
+class Recorded(LocalGrid):
+    def pull_messages(self, message_ids):
+        replies = super().pull_messages(message_ids)
+        self.replies += copy.deepcopy(replies)
+        return replies
+
+
+@pytest.fixture
+def init(cli):
+    def make(*options, sites=None):
+        command = ["deploy", "init", "kit", "--host", "fl.example.org", "--rounds", 3, *options]
+        status, _, err = cli(*command, "--sites", sites or site_tables())
+        assert (status, err) == (0, "")
+
+    return make
+
+
+def deploy(listener=lambda _: None, offline=(), **changes):
+    """Runs the kit in ./kit, and returns the model and every reply that the server got."""
+    home = Path("kit/server").absolute()
+    server = ServerFile.read(home)
+    settings = server.settings(anchored(read_toml(home / "config.toml") | changes, home))
+    folder = RunFolder.create(settings, home)
+    folder.write("config.toml", settings.to_toml())
+    grid = Recorded(app, len(server.sites))
+    grid.replies, nodes = [], dict(zip(server.sites, grid.contexts, strict=True))
+    for name, node in nodes.items():
+        (home.parent / name / "state").mkdir(exist_ok=True)
+        grid.contexts[node].node_config = SiteFile.read(home.parent / name).node_config(
+            home.parent / name
+        )
+    for name in offline:
+        del grid.contexts[nodes[name]]
+    experiment.run_at_sites(folder, grid, listener, nodes)
+    return torch.load(folder.path / "model.pt"), grid.replies
+
+
+@pytest.mark.parametrize("options", [[], ["--secure-aggregation"]])
+def test_sites_agree_on_classes_and_scaling_and_train_like_their_simulation(init, options):
+    init("--algorithm", "scaffold", *options)
+    model, replies = deploy()
+    simulated = simulate(
+        algorithm="scaffold", rounds=3, fraction_evaluate=1, progress=False, **POOLED
+    )
+    assert distance(model, simulated.state_dict) < 1e-6
+    unmasked = {name for reply in replies for name in reply.content.array_records.get("arrays", ())}
+    assert bool(unmasked & {"moments", "update", "control"}) == (not options)
+    assert len(replies) == 3 * (
+        2 + (4 if options else 1) * (1 + 3) + 1
+    )  # start, rounds, evaluation
+
+
+def test_sites_with_images_agree_on_one_shape(init):
+    for i, name in enumerate("ab"):
+        image_folder(name, seed=100 * i)
+    shutil.rmtree("b/cat")
+    for path in Path("b").glob("*/*.png"):
+        Image.open(path).convert("L").resize((20, 24)).save(path)
+    init(sites="a=a,b=b")
+    model, _ = deploy()
+    assert (model["0.weight"].shape[1], len(model["11.bias"])) == (3, 3)
+
+
+class AtSites(Blobs):
+    def train_data(self, client_id):
+        return blobs(int(self.site_data.read_text()), client_id)
+
+    def augment(self, inputs):
+        if self.site_data.with_suffix(".broken").exists():
+            raise OSError("cannot open Jane Doe.dcm")
+        return inputs
+
+
+def test_an_exceptions_text_stays_at_its_site(init):
+    for name, count in zip("abc", (20, 27, 34), strict=True):
+        Path(name).write_text(str(count))
+    init("--task", "test_sites:AtSites", sites="a=a,b=b,c=c")
+    events = []
+
+    def listener(event):
+        events.append(event)
+        if "row" in event:
+            Path("b.broken").touch()
+
+    _, replies = deploy(listener)
+    assert [event["row"]["clients"] for event in events if "row" in event] == [3, 2, 2]
+    assert "client 1 (b) is left out: OSError; the site's own log" in str(events)
+    assert "Jane" not in str([events, replies])
+    assert "Jane Doe.dcm" in Path("kit/b/state/site.log").read_text()
+
+
+def test_faults_in_a_sites_file_stay_there_and_check_explains_them(init, cli):
+    init("--port", 1)
+    write("west.csv", [["length", "mass", "label"], ["Jane Doe", "1", "cat"]])
+    with pytest.raises(DataError, match="west: DataError; the site's own log") as caught:
+        deploy()
+    assert "Jane" not in str(caught.value)
+    config = Path("kit/west/site.toml")
+    config.write_text(config.read_text().replace("fl.example.org", "127.0.0.1"))
+    status, out, _ = cli("deploy", "check", "kit/west")
+    assert status == 1
+    assert "line 2: column 'length' holds 'Jane Doe'" in out
+    assert "FIX  server: 127.0.0.1:1 does not answer" in out
+
+
+def test_a_site_takes_no_path_from_the_server(init):
+    init()
+    site = SiteFile.read(Path("kit/west")).site(Path("kit/west").absolute())
+    told = site.settings(
+        {"dataset": "/etc", "test-data": "/etc", "data-dir": "/etc", "debug": True}
+    )
+    assert "/etc" not in told.to_toml()
+    assert not told.debug
+
+
+def test_a_site_that_insists_sends_nothing_unmasked(init):
+    init("--secure-aggregation")
+    with pytest.raises(DataError, match="north: This site insists on secure-aggregation"):
+        deploy(**{"secure-aggregation": False})
+
+
+def test_a_site_whose_data_changes_is_left_out(init):
+    init()
+    notes = []
+
+    def listener(event):
+        notes.append(event.get("note", ""))
+        if event.get("row", {}).get("round") == 1:
+            Path("west.csv").write_text(Path("west.csv").read_text() + "1,2,cat\n")
+
+    deploy(listener)
+    assert any("(west) is left out: The site's data has changed" in note for note in notes)
+
+
+def test_waiting_for_sites_has_a_deadline_and_names_them(init):
+    init("--node-timeout", 0.1)
+    with pytest.raises(QuorumError, match="still missing: south"):
+        deploy(offline=["south"])
+
+
+def test_each_secret_is_in_one_folder_and_private(init, cli):
+    init("--own-keys", "west")
+    secrets = [
+        p for p in Path("kit").rglob("*") if p.is_file() and b"PRIVATE KEY" in p.read_bytes()
+    ]
+    assert sorted(map(str, secrets)) == [
+        "kit/north/node.key",
+        "kit/server/server.key",
+        "kit/south/node.key",
+    ]
+    assert "Put the public keys of west in" in cli("deploy", "start", "kit/server")[2]
+    assert cli("deploy", "key", "kit/west")[0] == 0
+    assert "remove it first" in cli("deploy", "key", "kit/west")[2]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("kit").rglob("*.key")} == {0o600}
+    prints = [
+        {keys.fingerprint(Path("kit", n, f)) for f in ("node.key", f"{n}.pub")} for n in SITE_KINDS
+    ]
+    assert len(set.union(*prints)) == len(SITE_KINDS) == sum(map(len, prints))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--host h --sites a,../b", "sites cannot be '../b'"),
+        ("--host h --sites a,Server", "none can be 'server'"),
+        ("--host h --sites a", "at least 2"),
+        ("--host {env.HOME} --sites a,b", "host cannot be"),
+        ("--host h --sites a,b --algorithm scafold", "Did you mean 'scaffold'"),
+    ],
+)
+def test_a_bad_kit_is_not_written(cli, options, message):
+    assert message in cli("deploy", "init", "kit", *options.split())[2]
+    assert not Path("kit").exists()
+
+
+def test_a_kit_of_format_1_is_read():
+    """Users have such files, so these texts must never change."""
+    Path("server.toml").write_text(
+        'format = 1\nhost = "h"\nport = 9443\nlisten = "0.0.0.0"\nsites = ["a", "b"]\n'
+    )
+    Path("site.toml").write_text(
+        'format = 1\nhost = "h"\nport = 9443\nname = "b"\nclient-id = 1\ndata = "b.csv"\n'
+        'require-secure-aggregation = true\n[settings]\nignore-columns = ["name", "day"]\n'
+    )
+    assert ServerFile.read(Path()).sites == ["a", "b"]
+    site = SiteFile.read(Path()).site(Path.cwd())
+    assert (site.client_id, site.data, site.require_secure_aggregation) == (
+        1,
+        str(Path.cwd() / "b.csv"),
+        True,
+    )
+    assert site.settings({}).ignore_columns == ["name", "day"]
