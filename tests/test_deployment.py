@@ -13,10 +13,11 @@ import psutil
 import pytest
 import torch
 from federations import distance
-from samples import POOLED, SITE_KINDS, site_tables
+from samples import POOLED, site_tables
 
 from fedbloom import simulate
 from fedbloom.engines import bundle, superlink
+from fedbloom.engines.guard import guarded
 from fedbloom.runs.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(
@@ -102,24 +103,24 @@ def assert_only_sites_get_in(port, cli):
         "--auth-supernode-private-key",
         "stranger/node.key",
     ]
-    refused = subprocess.run(node, capture_output=True, **options)
-    assert refused.returncode != 0
-    assert "Failed to initialize the connection" in refused.stderr
+    with guarded(node, options["env"], Path("stranger.log")) as refused:
+        assert refused.wait(120) != 0
+    assert "Failed to activate SuperNode" in Path("stranger.log").read_text()
 
 
 def test_three_sites_train_like_their_simulation_through_a_power_cut(cli, start):
     port, where = superlink.free_port(), ["--host", "127.0.0.1", "--sites", site_tables()]
     settings = ["--algorithm", "scaffold", "--rounds", 2, "--quorum", 1]
     assert cli("deploy", "init", "kit", "--port", port, *where, *settings)[0] == 0
-    server, sites = start("server"), {name: start(name) for name in SITE_KINDS}
-    wait_for("The sites can connect", server)
-    superlink.wait_for_port(port, server, Path("server.out"))
+    server, south, _ = start("server"), start("south"), start("north")
+    wait_for("Waiting for", server)
     assert cli("deploy", "check", "kit/south")[0] == 0
     assert_only_sites_get_in(port, cli)
 
+    start("west")
     wait_for("round 1/2", server)
     kill(server)
-    kill(sites["south"])
+    kill(south)
     start("south")
     assert start("server").wait(300) == 0, Path("server.out").read_text()
 
