@@ -12,7 +12,7 @@ run: $(INSTALLED)
 	@test -f "$(OUT)/model.pt"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -23,7 +23,8 @@ from pydantic import (
 from fedbloom.errors import SettingsError, nearest
 
 ALGORITHMS = ("fedavg", "fedprox", "scaffold", "fednova")
-DATASETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+DOWNLOADED = ("mnist", "fashion-mnist", "cifar10", "cifar100")
+DATASETS = ("digits", *DOWNLOADED, "synthetic")
 PARTITIONS = ("iid", "dirichlet", "labels", "quantity", "natural")
 HUB = "hf:"
 SITES = "sites"  # the `dataset` of a deployment
@@ -95,6 +96,8 @@ class Settings(BaseModel):
     dataset: str = _setting(
         "digits", f"{', '.join(DATASETS)}; the path of a CSV or an image folder; or hf:NAME."
     )
+    synthetic_alpha: float = _setting(1.0, "For synthetic: the variance a, of the models.", ge=0)
+    synthetic_beta: float = _setting(1.0, "For synthetic: the variance b, of the features.", ge=0)
     test_data: str = _setting("", "The path of your test set.")
     test_fraction: float = _setting(
         0.2, "Share of each class that is held out if your data has no test set.", ge=0, lt=1

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fedbloom import references
-from fedbloom.engines import flower
+from fedbloom.engines import cluster, flower
 from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import DivergedError, FedbloomError, SettingsError, nearest
 from fedbloom.node.app import app as client_app
@@ -32,12 +32,14 @@ class Result:
     folder: Path
 
 
-def simulate(*, engine: str = "local", progress: bool = True, **settings: Any) -> Result:
+def simulate(
+    *, engine: str = "local", ray_address: str = "", progress: bool = True, **settings: Any
+) -> Result:
     """Run one experiment. The other keywords are the settings, with underscores.
 
     `task`, `algorithm`, `model` and `partition` may be objects. `resume` continues a run folder.
     """
-    chosen = Engine(engine)
+    chosen = Engine(engine, ray_address)
     with closing(Display()) as display, opened(settings) as folder:
         chosen.run(folder, display if progress else lambda _: None)
     state = torch.load(folder.path / "model.pt", weights_only=True)
@@ -47,22 +49,25 @@ def simulate(*, engine: str = "local", progress: bool = True, **settings: Any) -
 @dataclass(frozen=True)
 class Engine:
     name: str
+    ray_address: str = ""  # of a cluster's head
 
     def __post_init__(self) -> None:
         if self.name not in _ENGINES:
             raise SettingsError(f"engine cannot be {self.name!r}. {nearest(self.name, _ENGINES)}")
-        if self.name == "flower":
+        if self.name == "flower" or self.ray_address:
             flower.check_installed()
+        if self.ray_address:
+            cluster.check_address(self.ray_address)
 
     def run(self, folder: RunFolder, listener: Listener) -> None:
         try:
-            if self.name == "local":
+            if self.name == "local" and not self.ray_address:
                 experiment.run(
                     folder, LocalGrid(client_app, folder.settings().nodes(workers=1)), listener
                 )
             else:
                 workload.unload()
-                flower.run(folder, listener)
+                flower.run(folder, listener, self.ray_address)
         except (KeyboardInterrupt, FedbloomError) as error:
             if not isinstance(error, DivergedError | SettingsError):
                 error.add_note(f"Continue with: {folder.resume_command}")

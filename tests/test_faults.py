@@ -38,11 +38,11 @@ def raises(loss):
     [
         (raises, "ValueError: the scanner is on fire"),
         (lambda loss: loss * math.nan, "it holds NaN or infinity"),
-        (lambda loss: time.sleep(5) or loss, "it took longer than the round-timeout"),
+        (lambda loss: time.sleep(20) or loss, "it took longer than the round-timeout"),
     ],
 )
 def test_a_failing_client_is_left_out_and_the_others_on_its_node_count(fault, cause):
-    result = quick(Troubled(fault), rounds=1, round_timeout=1, **ONE_STEP)
+    result = quick(Troubled(fault), rounds=1, round_timeout=3, **ONE_STEP)
     assert result.state_dict["x"].item() == pytest.approx((1 + 3 + 10) / 3)
     assert (result.history[0]["clients"], result.history[0]["failed"]) == (3, 1)
     assert f"round 1: client 1 is left out: {cause}" in (result.folder / "run.log").read_text()

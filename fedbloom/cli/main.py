@@ -70,7 +70,7 @@ def _resume(args: argparse.Namespace) -> None:
 def _simulate(given: dict[str, Any], args: argparse.Namespace) -> None:
     from fedbloom.simulation import simulate
 
-    simulate(engine=args.engine, **given)
+    simulate(engine=args.engine, ray_address=args.ray_address, **given)
 
 
 def _new(args: argparse.Namespace) -> None:

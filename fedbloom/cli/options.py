@@ -58,6 +58,12 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="local: this process, on one core. flower: Flower's engine, on all. [local]",
     )
+    parser.add_argument(
+        "--ray-address",
+        default="",
+        metavar="HOST:PORT",
+        help="Use Flower's engine on this cluster.",
+    )
 
 
 def given(args: argparse.Namespace, file: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def _compare(args: argparse.Namespace) -> None:
     from fedbloom.simulation import Engine
 
     with closing(Display()) as display:
-        compare(plan, base, Engine(args.engine), display)
+        compare(plan, base, Engine(args.engine, args.ray_address), display)
 
 
 def _plot(args: argparse.Namespace) -> None:

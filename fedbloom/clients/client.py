@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedbloom.clients import loop, messages, weights
 from fedbloom.clients.state import StateStore
-from fedbloom.clients.training import Fit, local_training, rule_asked_for
+from fedbloom.clients.training import Fit, LocalTraining, local_training, rule_asked_for
 from fedbloom.errors import ProtocolError
 from fedbloom.tasks import batches, metrics
 from fedbloom.wire import Config, Vector
@@ -59,9 +59,7 @@ class TorchClient(NumPyClient):
         optimizer = self._optimizer(config)
         epochs = int(config.get("local-epochs", self.local_epochs))
         with local_training(self.model, optimizer, (parameters, config), self.context) as training:
-            loss = loop.train(
-                self.model, optimizer, self._batches(epochs), self.loss, self.max_grad_norm
-            )
+            loss = self._train(training, optimizer, self._batches(epochs))
         count = batches.count(self.train_data) if training.steps else 0
         return training.reply(count, {"train-loss": loss, "steps": training.steps})
 
@@ -85,13 +83,19 @@ class TorchClient(NumPyClient):
             return messages.answer(message, None, count, {"loss": loss, **scores})
         return messages.answer(message, *self.fit(*messages.read(message)))
 
+    def _train(
+        self,
+        training: LocalTraining[Fit],
+        optimizer: torch.optim.Optimizer,
+        stream: Iterable[batches.Batch],
+    ) -> float:
+        return loop.train(self.model, optimizer, stream, self.loss, self.max_grad_norm)
+
     def _optimizer(self, config: Config) -> torch.optim.Optimizer:
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         if self.optimizer is None:
             rate = float(config.get("learning-rate", self.learning_rate))
-            return torch.optim.SGD(
-                trainable, rate, self.momentum, weight_decay=self.weight_decay, foreach=True
-            )
+            return torch.optim.SGD(trainable, rate, self.momentum, weight_decay=self.weight_decay)
         optimizer = self.optimizer(trainable)
         if "learning-rate" in config:  # keep the groups' rates in proportion
             factor = float(config["learning-rate"]) / optimizer.defaults["lr"]

@@ -43,7 +43,7 @@ class LocalTraining(Generic[ReplyT]):
     @property
     def steps(self) -> int:
         """Optimizer steps so far."""
-        return self._rule.steps
+        return self.rule.steps
 
     def __enter__(self) -> Self:
         name = rule_asked_for(self._config)
@@ -54,9 +54,9 @@ class LocalTraining(Generic[ReplyT]):
             )
         self._tensors = weights.load(self._model, self._arrays, messages.names_in(self._config))
         self._trainable = weights.Trainable(list(self._tensors.values()), self._optimizer)
-        self._rule = RULES[name](self._trainable, self._optimizer, self._config, self._store)
+        self.rule = RULES[name](self._trainable, self._optimizer, self._config, self._store)
         with torch.no_grad():
-            self._rule.begin()
+            self.rule.begin()
         self._hook = self._optimizer.register_step_pre_hook(self._on_step)
         return self
 
@@ -69,53 +69,52 @@ class LocalTraining(Generic[ReplyT]):
         if wire.RULE not in self._config:  # one of Flower's own strategies, which wants a model
             trained = [weights.as_numpy(tensor).copy() for tensor in self._tensors.values()]
             return self._wrap(trained, num_examples, metrics)
-        self._rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
+        self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
         parts = self._parts() if num_examples > 0 else {}
         metrics |= {
-            wire.RULE: self._rule.name,
+            wire.RULE: self.rule.name,
             wire.STATE_TO: self._config[wire.STATE_TO],
             wire.TRAINABLE: self._trainable.flags,
-            wire.STATE_LOST: self._rule.lost_state,
+            wire.STATE_LOST: self.rule.lost_state,
             wire.PARTS: ",".join(parts or ["update"]),
         }
         return self._wrap(list(parts.values()) or [np.zeros(0)], num_examples, metrics)
 
     def _parts(self) -> dict[str, Vector]:
-        plain = type(self._rule) is LocalRule
+        plain = type(self.rule) is LocalRule
         if not self.steps and not plain:
             raise ProtocolError(
-                f"The optimizer given to local_training took no step, so {self._rule.name} was "
+                f"The optimizer given to local_training took no step, so {self.rule.name} was "
                 "not applied. Train with that same optimizer, inside the `with` block."
             )
-        update = self._trainable.flatten(self._trainable.parameters)
-        start, before, after = 0, [], []
+        update, before, after = np.empty(self._trainable.size, self._trainable.dtype), [], []
+        rest = update
         entries = zip(self._tensors.items(), self._arrays, self._trainable.flags, strict=True)
         for (name, tensor), x, flag in entries:
             if flag == "1":
-                y = update[start : start + x.size]
-                np.subtract(x.ravel(), y, out=y)
-                start += x.size
+                out, rest = rest[: x.size].reshape(x.shape), rest[x.size :]
+                np.subtract(x, weights.as_numpy(tensor), out=out, dtype=update.dtype)
                 continue
             before.append(x)
             after.append(weights.as_numpy(tensor))
             if tensor.requires_grad and not plain and not np.array_equal(x, after[-1]):
                 raise ProtocolError(
                     f"{name} was trained, but not by the optimizer given to local_training, so "
-                    f"{self._rule.name} was not applied to it. Use one optimizer, with groups."
+                    f"{self.rule.name} was not applied to it. Use one optimizer, with groups."
                 )
-        parts = {**self._rule.reply(update), "buffers": wire.difference(before, after)}
-        self._rule.save_state()
+        parts = {**self.rule.reply(update), "buffers": wire.difference(before, after)}
+        self.rule.save_state()
         return parts
 
     def _on_step(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if type(self._rule) is LocalRule:
-            self._rule.steps += 1
+        if type(self.rule) is LocalRule:
+            self.rule.steps += 1
             return None
         if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "grad_scale"):
             raise ProtocolError(
-                f"{self._rule.name} needs one true gradient a step. LBFGS has none, and a fused "
+                f"{self.rule.name} needs one true gradient a step. LBFGS has none, and a fused "
                 "optimizer under a GradScaler hides it: use another optimizer, or fused=False."
             )
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -132,8 +131,8 @@ class LocalTraining(Generic[ReplyT]):
 
     def _before_step(self) -> None:
         with torch.no_grad():
-            self._rule.before_step()
-        self._rule.steps += 1
+            self.rule.before_step()
+        self.rule.steps += 1
 
 
 @overload

@@ -6,13 +6,15 @@ import os
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import cloudpickle
 import psutil
+import torch
 
 from fedbloom import errors, handover, references
-from fedbloom.engines import bundle, superlink
+from fedbloom.engines import bundle, cluster, superlink
 from fedbloom.engines.guard import guarded
 from fedbloom.errors import EngineError, SettingsError, one_line
 from fedbloom.runs.folder import RunFolder
@@ -29,15 +31,19 @@ def check_installed() -> None:
         )
 
 
-def run(folder: RunFolder, listener: Listener) -> None:
+def run(folder: RunFolder, listener: Listener, ray_address: str) -> None:
+    available = cluster.check(ray_address, folder.path) if ray_address else None
+    attempt = partial(
+        _attempt, folder, listener, _resources(folder.settings(), available), ray_address
+    )
     for restart in range(1, RESTARTS + 1):
         try:
-            return _attempt(folder, listener)
+            return attempt()
         except EngineError as error:
             text = f"{error}\nRestarting the engine from the checkpoint ({restart} of {RESTARTS})."
             listener({"note": text})
             folder.log(text)
-    return _attempt(folder, listener)
+    return attempt()
 
 
 def follow(events: Path, alive: Callable[[], bool], log: Path, listener: Listener) -> None:
@@ -60,7 +66,7 @@ def follow(events: Path, alive: Callable[[], bool], log: Path, listener: Listene
             time.sleep(0.05)
 
 
-def _attempt(folder: RunFolder, listener: Listener) -> None:
+def _attempt(folder: RunFolder, listener: Listener, resources: str, ray_address: str) -> None:
     try:
         objects = cloudpickle.dumps(references.GIVEN)
     except Exception as error:
@@ -77,19 +83,27 @@ def _attempt(folder: RunFolder, listener: Listener) -> None:
         handover.OBJECTS: str(scratch / "objects"),
     }
     command = ["flwr", "run", str(scratch / "app"), "--stream"]
-    command += ["--federation-config", _resources(folder.settings())]
+    command += ["--federation-config", resources]
     with (
-        superlink.private(scratch, scratch / "superlink.log", extra) as link,
+        superlink.private(scratch, scratch / "superlink.log", extra, ray_address) as link,
         guarded(command, link.env, log) as stream,
     ):
         processes: list[subprocess.Popen[bytes]] = [link.process, stream]
         follow(scratch / "events", lambda: all(p.poll() is None for p in processes), log, listener)
 
 
-def _resources(settings: Settings) -> str:
-    """A node, and a worker, for each core that the cohort can keep busy."""
+def _resources(settings: Settings, cluster_has: dict[str, float] | None) -> str:
+    """A node, and a worker, for each core or GPU that the cohort can keep busy."""
+    gpu = settings.device == "cuda"  # one with a number is shared by all workers, without Ray
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    has = cluster_has or {"CPU": cores or 1, "GPU": torch.cuda.device_count() if gpu else 0}
     cohort = round(max(settings.fraction_train, settings.fraction_evaluate) * settings.num_clients)
-    workers = max(1, min((cores or 1) // settings.threads, cohort))
-    nodes = settings.nodes(workers)
-    return f"num-supernodes={nodes} init-args-num-cpus={workers} client-resources-num-cpus=1"
+    workers = max(1, min(int(has.get("GPU", 0) if gpu else has["CPU"] // settings.threads), cohort))
+    config = {
+        "num-supernodes": settings.nodes(workers),
+        "client-resources-num-cpus": settings.threads if cluster_has else 1,
+        "client-resources-num-gpus": float(gpu),
+    }
+    if not cluster_has:
+        config["init-args-num-cpus"] = workers
+    return " ".join(f"{name}={value}" for name, value in config.items())

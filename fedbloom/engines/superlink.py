@@ -85,7 +85,9 @@ class SuperLink:
 
 
 @contextmanager
-def private(scratch: Path, log: Path, extra: Mapping[str, str]) -> Iterator[SuperLink]:
+def private(
+    scratch: Path, log: Path, extra: Mapping[str, str], ray_address: str = ""
+) -> Iterator[SuperLink]:
     """A SuperLink for simulations. It removes `scratch` when it ends."""
     port = free_port()
     connect(scratch / "flwr", address=f"127.0.0.1:{port}", insecure=True)
@@ -95,11 +97,12 @@ def private(scratch: Path, log: Path, extra: Mapping[str, str]) -> Iterator[Supe
         "USERPROFILE" if os.name == "nt" else "HOME": str(scratch),
         handover.HOME: str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes 127.0.0.1, on Linux too
-        "RAY_ADDRESS": "local",  # never a cluster that happens to be running
-        "RAY_TMPDIR": str(scratch),
+        "RAY_ADDRESS": ray_address or "local",  # never a cluster that happens to be running
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # or Ray hides the GPUs that it does not manage
         **extra,
     }
+    if not ray_address:  # with the first of these Ray takes 127.0.0.1 as its address, on Linux too
+        env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": str(scratch)}
     command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
     with guarded([*command, "--port", str(port)], env, log, str(scratch)) as process:
         wait_for_port(port, process, log)

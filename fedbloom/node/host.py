@@ -15,6 +15,7 @@ import torch
 from fedbloom import jobs, wire
 from fedbloom.algorithms import strategy_for
 from fedbloom.clients import TorchClient, weights
+from fedbloom.clients.dense import BuiltInClient
 from fedbloom.clients.messages import NAMES
 from fedbloom.clients.state import DiskStore
 from fedbloom.clients.training import Fit
@@ -24,6 +25,7 @@ from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.replies import LOST_STATE, NOT_FINITE, BadReplyError, check_parts
 from fedbloom.strategies.sums import Sum
 from fedbloom.tasks import deadline, metrics, seeds
+from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.workload import Workload
 from fedbloom.wire import Vector
 
@@ -47,6 +49,7 @@ class Host:
         self.model = jobs.unpack(packed, [weights.as_numpy(t) for t in tensors.values()])
         self.layout = Layout("".join("01"[t.requires_grad] for t in tensors.values()))
         self.part_sizes = strategy_for(self.settings).part_sizes(self.model, self.layout)
+        self._built_in = isinstance(workload.task, BuiltInTask) and ":" not in self.settings.model
         self.report = Report()
         torch.set_num_threads(self.settings.threads)
 
@@ -118,7 +121,7 @@ class Host:
                 group["lr"] *= s.learning_rate_decay ** (self.job.round - 1)
             return made
 
-        trainer = TorchClient(
+        trainer = (BuiltInClient if self._built_in else TorchClient)(
             self.workload.model,
             self.workload.train_data(client),
             context=_Guarded(DiskStore(self.states / str(client)), abandoned),

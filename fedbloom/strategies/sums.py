@@ -7,6 +7,8 @@ import numpy as np
 
 from fedbloom.wire import Vector
 
+_BLOCK = 2**14  # values at a time, so that the float64 terms stay in the CPU's cache
+
 
 @dataclass
 class Sum:
@@ -22,11 +24,12 @@ class Sum:
     def add(self, parts: Mapping[str, Vector], scale: float, weights: Mapping[int, float]) -> None:
         """Add `scale * parts`, which stands for the clients in `weights`."""
         for name, part in parts.items():
-            term = np.multiply(part, scale, dtype=np.float64)
-            if name in self.parts:
-                self.parts[name] += term
-            else:
-                self.parts[name] = term
+            if name not in self.parts:
+                self.parts[name] = np.zeros(len(part))
+            total = self.parts[name]
+            for start in range(0, len(part), _BLOCK):
+                block = slice(start, start + _BLOCK)
+                total[block] += np.multiply(part[block], scale, dtype=np.float64)
         self.weights.update(weights)
 
 

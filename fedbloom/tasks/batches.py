@@ -91,6 +91,8 @@ class Shuffled:
 
     def __init__(self, data: Dataset[Any], batch_size: int, no_singles: bool) -> None:
         self._fetch, self._count = fetcher(data), len(cast(Sized, data))
+        # Small batches are fetched several at a time, since a fetch costs as much as their step.
+        self._together = max(1, 64 // batch_size) if isinstance(data, Resident) else 1
         full, rest = divmod(self._count, batch_size)
         self._sizes = [batch_size] * full + [rest] * (rest > 0)
         if no_singles and rest == 1 and full:
@@ -100,5 +102,14 @@ class Shuffled:
         return len(self._sizes)
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._sizes:
-            yield from map(self._fetch, torch.randperm(self._count).split_with_sizes(self._sizes))
+        order = torch.randperm(self._count)
+        for first in range(0, len(self._sizes), self._together):
+            sizes = self._sizes[first : first + self._together]
+            inputs, targets = self._fetch(order[: sum(sizes)])
+            order = order[sum(sizes) :]
+            if len(sizes) == 1:
+                yield inputs, targets
+            else:
+                yield from zip(
+                    inputs.split_with_sizes(sizes), targets.split_with_sizes(sizes), strict=True
+                )

@@ -11,6 +11,7 @@ from fedbloom.errors import SettingsError
 from fedbloom.settings import Settings
 from fedbloom.tasks import models, pretrained
 from fedbloom.tasks.data.examples import Schema
+from fedbloom.tasks.lenet import LeNet
 from fedbloom.tasks.survey import Survey
 from fedbloom.tasks.task import Task
 
@@ -30,6 +31,8 @@ class BuiltInTask(Task):
 
     def model(self) -> nn.Module:
         model = models.build(self.settings.model, self.schema)
+        if isinstance(model, LeNet):
+            model.fused = True
         if self.settings.weights:
             pretrained.load(model, self._weights, self.settings.weights)
         if self.settings.freeze:
@@ -41,7 +44,7 @@ class BuiltInTask(Task):
 
     def with_noise(self, inputs: Tensor, client: int) -> Tensor:
         if deviation := self.settings.feature_noise * (client + 1) / self.settings.num_clients:
-            return inputs + deviation * torch.randn(inputs.shape)
+            return inputs + deviation * torch.randn(inputs.shape, device=inputs.device)
         return inputs
 
     @cached_property

@@ -23,6 +23,7 @@ class Classification(BuiltInTask):
         """`members` are each client's examples among `data.train`."""
         super().__init__(settings, data.schema)
         self.data, self.members = data, members
+        self._stores: dict[int, Vector | Tensor] = {}
 
     @classmethod
     def load(cls, settings: Settings) -> Self:
@@ -63,11 +64,21 @@ class Classification(BuiltInTask):
         )
 
     def _resident(self, examples: Examples, client: int | None) -> Resident:
+        store = self._store(examples.inputs)
+
         def fetch(indices: Tensor) -> Batch:
             chosen = indices.numpy()
-            inputs = self.schema.prepare(examples.inputs[examples.rows[chosen]])
+            inputs = self.schema.prepare(store[examples.rows[chosen]])
             if client is not None:
                 inputs = self.with_noise(inputs, client)
             return inputs, torch.from_numpy(examples.labels[chosen])
 
         return Resident(len(examples), fetch)
+
+    def _store(self, inputs: Vector) -> Vector | Tensor:
+        """On the GPU, if the run is and there is ample room; else where it is."""
+        if id(inputs) not in self._stores:
+            device = torch.device(self.settings.device)
+            fits = device.type == "cuda" and 4 * inputs.nbytes < torch.cuda.mem_get_info(device)[0]
+            self._stores[id(inputs)] = torch.tensor(inputs, device=device) if fits else inputs
+        return self._stores[id(inputs)]

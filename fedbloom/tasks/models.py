@@ -14,6 +14,7 @@ from fedbloom.settings import Settings
 from fedbloom.tasks import pretrained, torchvision_models
 from fedbloom.tasks.data.cache import Size
 from fedbloom.tasks.data.examples import Schema
+from fedbloom.tasks.lenet import LeNet
 from fedbloom.tasks.torchvision_models import IMAGENET, SMALL_IMAGE
 
 _OURS = ("auto", "logistic", "mlp", "lenet")
@@ -120,4 +121,4 @@ def _lenet(schema: Schema) -> nn.Sequential:
         # Pooling first gives the same values as ReLU first, for a quarter of the ReLUs.
         layers += [nn.Conv2d(inputs, outputs, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()]
         sides = [(side + 2 * padding - 4) // 2 for side in sides]
-    return nn.Sequential(*layers, *_dense(16 * math.prod(sides), 120, 84, len(schema.classes)))
+    return LeNet(*layers, *_dense(16 * math.prod(sides), 120, 84, len(schema.classes)))

@@ -48,9 +48,7 @@ class Task(ABC):
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         """A new optimizer, for one client and one round."""
         s = self.settings
-        return torch.optim.SGD(
-            parameters, s.learning_rate, s.momentum, weight_decay=s.weight_decay, foreach=True
-        )
+        return torch.optim.SGD(parameters, s.learning_rate, s.momentum, weight_decay=s.weight_decay)
 
     def augment(self, inputs: Any) -> Any:
         """Change a training batch's inputs at random."""

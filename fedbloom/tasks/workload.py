@@ -16,11 +16,12 @@ from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.classification import Classification
 from fedbloom.tasks.data.examples import checksum
 from fedbloom.tasks.survey import Survey, survey
+from fedbloom.tasks.synthetic import Synthetic
 from fedbloom.tasks.task import Task
 from fedbloom.wire import Vector
 
 _KEPT_DATASETS = 1024
-_KNOWN_CODE = ("torch.nn.", "torchvision.", "fedbloom.")
+_KNOWN_CODE = ("torch.nn.", "torchvision.")
 
 
 class Workload:
@@ -120,14 +121,18 @@ def load(settings: Settings) -> Workload:
     if not (_loaded and _loaded[0].settings == settings):
         unload()
         _device(settings.device)
-        _loaded.append(
-            Workload(own_task(settings) if settings.task else Classification.load(settings))
-        )
+        _loaded.append(Workload(_task(settings)))
     return _loaded[0]
 
 
 def unload() -> None:
     _loaded.clear()
+
+
+def _task(settings: Settings) -> Task:
+    if settings.task:
+        return own_task(settings)
+    return Synthetic(settings) if settings.dataset == "synthetic" else Classification.load(settings)
 
 
 def own_task(settings: Settings) -> Task:

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,26 +35,27 @@ class Schema(BaseModel):
     def but(self, **changes: Any) -> "Schema":
         return Schema.model_validate(self.model_dump() | changes)
 
-    def prepare(self, stored: Vector) -> Tensor:
-        """Turn a batch of stored inputs into the model's."""
-        if not self.images:
-            stored = np.arcsinh(stored) if self.log else stored
-            return torch.from_numpy(
-                (stored - self.mean) / self.std if self.mean else stored
-            ).float()
-        inputs = torch.from_numpy(stored).float()
-        if stored.dtype == np.uint8:
-            inputs.div_(255)
+    def prepare(self, stored: Vector | Tensor) -> Tensor:
+        """Turn a batch of stored inputs into the model's, on the device where it is."""
+        inputs = torch.as_tensor(stored)
+        if inputs.dtype == torch.uint8:
+            inputs = inputs.float().div_(255)
+        if self.log:
+            inputs = inputs.asinh()
         if inputs.shape[1:] != self.shape:
             inputs = torch.nn.functional.interpolate(
                 inputs, self.shape[1:], mode="bilinear", antialias=True
             )
             inputs = inputs.expand(-1, *self.shape).contiguous()
         if self.mean:
-            inputs = (inputs - torch.tensor(self.mean)[:, None, None]) / torch.tensor(self.std)[
-                :, None, None
-            ]
-        return inputs
+            mean, std = self._scaling.to(inputs)
+            inputs = (inputs - mean) / std
+        return inputs.float()
+
+    @cached_property
+    def _scaling(self) -> Tensor:
+        scaling = torch.tensor([self.mean, self.std], dtype=torch.float64)
+        return scaling[..., None, None] if self.images else scaling
 
 
 @dataclass(frozen=True)

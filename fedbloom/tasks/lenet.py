@@ -1,0 +1,87 @@
+"""LeNet, with a faster way to compute its two convolutions on a CPU.
+
+PyTorch's CPU convolutions are built for many channels, and LeNet has 6 and 16. Here a 5x5
+convolution and the 2x2 pooling after it are one matrix product: a pooling window sees a 6x6 patch,
+and the kernel at its four places in that patch makes four rows. The batch is the last axis, so
+that every copy and comparison runs over long stretches of memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_where_positive = torch.ops.aten.threshold_backward  # (a, b, 0) -> a where b > 0, else 0
+
+
+class LeNet(nn.Sequential):
+    """Layers 0 to 5 are twice Conv2d, MaxPool2d and ReLU; the rest are dense."""
+
+    fused = False  # on within a run; a model that a user holds keeps its hooks and can be exported
+
+    def forward(self, input: Tensor) -> Tensor:
+        layers: list[Any] = list(self)
+        if not (self.fused and input.device.type == "cpu"):
+            return super().forward(input)  # type: ignore[no-any-return, no-untyped-call]
+        x = input.permute(2, 1, 3, 0)
+        for conv in (layers[0], layers[3]):
+            if pad := conv.padding[0]:
+                x = nn.functional.pad(x, [0, 0, pad, pad, 0, 0, pad, pad])
+            x = _ConvPoolReLU.apply(x.contiguous(), conv.weight, conv.bias)
+        x = x.transpose(0, 1).flatten(0, 2).T
+        for layer in layers[7:]:
+            x = layer(x)
+        return x
+
+
+class _ConvPoolReLU(torch.autograd.Function):
+    """On (height, channels, width, batch)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        outputs, channels = weight.shape[:2]
+        # Patches are copied out along the width only. Along the height they overlap in a view.
+        strips = x.unfold(2, 6, 2).permute(0, 1, 4, 2, 3).contiguous()
+        patches = strips.view(len(x) * channels * 6, -1).unfold(0, 36 * channels, 12 * channels).mT
+        kernels = weight.new_zeros(2, 2, outputs, 6, channels, 6)
+        _places(kernels).copy_(weight)
+        z = torch.bmm(kernels.view(1, 4 * outputs, -1).expand(len(patches), -1, -1), patches)
+        z = z.view(len(z), 2, 2, outputs, -1)
+        rows = torch.maximum(z[:, 0], z[:, 1])
+        y = torch.maximum(rows[:, 0], rows[:, 1]).add_(bias[:, None]).relu_()
+        ctx.save_for_backward(patches, kernels, z[:, 1] - z[:, 0], rows[:, 1] - rows[:, 0], y)
+        ctx.shapes = x.shape, strips.shape
+        return y.view(len(y), outputs, -1, x.shape[3])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        patches, kernels, row_lead, column_lead, y = ctx.saved_tensors
+        dy = _where_positive(grad.reshape(y.shape), y, 0)
+        dz = _to_larger(_to_larger(dy, column_lead), row_lead).flatten(1, 3)
+        dweight = _places(torch.bmm(patches, dz.mT).sum(0).T.reshape(kernels.shape)).sum((0, 1))
+        dx = None
+        if ctx.needs_input_grad[0]:
+            dx, dstrips = (grad.new_zeros(shape) for shape in ctx.shapes)
+            transposed = kernels.view(dz.shape[1], -1).T
+            for i, row in enumerate(dz):
+                dstrips[2 * i : 2 * i + 6].view(patches.shape[1:]).addmm_(transposed, row)
+            for j in (0, 2, 4):  # two columns of every patch tile the width
+                pairs = dstrips[:, :, j : j + 2].transpose(2, 3)
+                dx[:, :, j : j + 2 * pairs.shape[2]].view(pairs.shape).add_(pairs)
+        return dx, dweight, dy.sum((0, 2))
+
+
+def _places(kernels: Tensor) -> Tensor:
+    """The view whose [p, q] is the weight that lies at row p and column q of kernels[p, q]."""
+    p, q, output, row, channel, _ = kernels.stride()
+    shape = (*kernels.shape[:3], kernels.shape[4], 5, 5)
+    return kernels.as_strided(shape, (p + row, q + 1, output, channel, row, 1))
+
+
+def _to_larger(grad: Tensor, lead: Tensor) -> Tensor:
+    """The gradient of the larger of a pair, whose second leads by `lead`. Ties go to the first."""
+    pair = grad.new_empty(len(grad), 2, *grad.shape[1:])
+    _where_positive.grad_input(grad, lead, 0, grad_input=pair[:, 1])
+    torch.sub(grad, pair[:, 1], out=pair[:, 0])
+    return pair
