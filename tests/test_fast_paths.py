@@ -37,22 +37,27 @@ def test_fused_lenet_trains_like_its_plain_layers(shape, batch):
 @pytest.mark.parametrize("model", ["logistic", "mlp"])
 @pytest.mark.parametrize(
     "settings",
-    [{"max_grad_norm": 0}, {"max_grad_norm": 0.3, "weight_decay": 0.1, "stragglers": 0.5}],
+    [{"max_grad_norm": 0}, {"max_grad_norm": 0.3, "stragglers": 0.5}],
 )
 def test_the_dense_path_gives_the_same_model(model, settings, monkeypatch):
     settings = settings | {"model": model, "momentum": 0, "learning_rate": 0.1}
+    # In float64, where rounding cannot tip a ReLU and so hide or fake a difference.
+    build, prepare = models.build, Schema.prepare
+    monkeypatch.setattr(models, "build", lambda *args: build(*args).double())
+    monkeypatch.setattr(Schema, "prepare", lambda *args: prepare(*args).double())
     calls, train = [], dense.train
     monkeypatch.setattr(dense, "train", lambda *args: calls.append(1) or train(*args))
     fast = quick(None, **settings)
     monkeypatch.setattr(dense, "suits", lambda *_: False)
     usual = quick(None, **settings)
     assert len(calls) == 2 * 4
-    assert distance(fast.state_dict, usual.state_dict) < 1e-5
+    assert distance(fast.state_dict, usual.state_dict) < 1e-12
     assert fast.history[-1]["train-loss"] == pytest.approx(usual.history[-1]["train-loss"])
 
 
 @pytest.mark.parametrize(
-    "settings", [{"momentum": 0.9}, {"algorithm": "fedprox"}, {"freeze": True}]
+    "settings",
+    [{"momentum": 0.9}, {"algorithm": "fedprox"}, {"freeze": True}, {"weight_decay": 0.1}],
 )
 def test_the_dense_path_is_left_alone_where_it_would_be_wrong(settings, monkeypatch):
     monkeypatch.setattr(dense, "train", None)

@@ -42,7 +42,7 @@ def suits(model: nn.Module, optimizer: torch.optim.Optimizer) -> bool:
         kinds == [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]
         and len(group["params"]) == len(kinds)  # a weight and a bias for each
         and group["params"][0].is_cpu
-        and not group["momentum"]
+        and not (group["momentum"] or group["weight_decay"])
     )
 
 
@@ -55,7 +55,6 @@ def train(
     tensors = [parameter.detach() for parameter in group["params"]]
     weights, biases = tensors[::2], tensors[1::2]
     layers = [(weight.T, bias) for weight, bias in zip(weights, biases, strict=True)]
-    kept = 1 - group["lr"] * group["weight_decay"]
     log_probabilities, labels = [], []
     for inputs, targets in batches:
         xs = [inputs.flatten(1)]
@@ -73,8 +72,8 @@ def train(
             rate *= max_grad_norm / norm if norm < math.inf else math.nan
         ones = xs[0].new_ones(len(targets))
         for weight, bias, x, delta in zip(weights, biases, xs, deltas, strict=True):
-            weight.addmm_(delta := delta.T, x, beta=kept, alpha=-rate)
-            bias.addmv_(delta, ones, beta=kept, alpha=-rate)
+            weight.addmm_(delta := delta.T, x, alpha=-rate)
+            bias.addmv_(delta, ones, alpha=-rate)
     if not labels:
         return math.nan, 0
     loss = nn.functional.nll_loss(torch.cat(log_probabilities), torch.cat(labels))

@@ -74,9 +74,9 @@ class _ConvPoolReLU(torch.autograd.Function):
 
 def _places(kernels: Tensor) -> Tensor:
     """The view whose [p, q] is the weight that lies at row p and column q of kernels[p, q]."""
-    p, q, output, row, channel, _ = kernels.stride()
+    p, q, output, row, channel, column = kernels.stride()
     shape = (*kernels.shape[:3], kernels.shape[4], 5, 5)
-    return kernels.as_strided(shape, (p + row, q + 1, output, channel, row, 1))
+    return kernels.as_strided(shape, (p + row, q + column, output, channel, row, column))
 
 
 def _to_larger(grad: Tensor, lead: Tensor) -> Tensor:
