@@ -58,8 +58,8 @@ def encode(parts: Mapping[str, Vector], scale: float, limits: Mapping[str, Vecto
         pieces.append(scale * parts[name].astype(np.float64) / limit if parts else 0 * limit)
         if (abs(pieces[-1]) > 1).any():
             raise OutOfRangeError(
-                f"A value in its {name} is beyond what secure aggregation can add. Raise "
-                "secure-range, or lower the learning-rate."
+                f"A value in a client's {name} is beyond what secure aggregation can add. Raise "
+                "secure-range, unless the run is diverging."
             )
     rest, high = np.modf(flatten(pieces) * LIMIT)
     return np.concatenate([high, np.rint(rest * LIMIT)])

@@ -282,7 +282,8 @@ def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
             raise SettingsError(f"{name} is given twice, under two spellings.")
         if isinstance(value, bool) and not isinstance(DEFAULTS[name], bool):
             raise SettingsError(f"{name} cannot be {value}: it is not a switch.")
-        named[name] = str(value) if isinstance(value, Path) else value
+        # A Path is never a name: Path("mnist") is a folder.
+        named[name] = os.path.join(".", value) if isinstance(value, Path) else value  # noqa: PTH118
     return named
 
 

@@ -77,4 +77,6 @@ def test_a_run_without_a_quorum_fails_with_the_clients_error(rounds, recorded):
     with pytest.raises(QuorumError, match="Client 0: ValueError: the scanner is on fire"):
         quick(Troubled(raises, range(4)), rounds=rounds, out="run")
     assert len(RunFolder(Path("run")).history()) == recorded
+    with pytest.raises(QuorumError):
+        quick(Troubled(raises, range(4)), rounds=recorded, resume="run")
     assert not Path("run/model.pt").exists()

@@ -31,11 +31,17 @@ def test_a_folder_and_an_untidy_csv_train_to_the_same_model():
     assert same(a.state_dict, b.state_dict)
 
 
-def test_train_and_test_subfolders_are_the_split():
-    image_folder("set/Train")
-    image_folder("set/test", each=2, seed=100)
+@pytest.mark.parametrize(
+    "names", [("train", "val"), ("Training", "Testing"), ("seg_train", "seg_test")]
+)
+def test_train_and_test_subfolders_are_the_split(names):
+    image_folder(f"set/{names[0]}")
+    image_folder(f"set/{names[1]}", each=2, seed=100)
     data = load("set").data
     assert (len(data.train), len(data.test), data.schema.classes) == (24, 6, tuple(KINDS))
+    image_folder("set/more")
+    with pytest.raises(DataError, match="has 'more' beside"):
+        load("set")
 
 
 def decoded(image, shape, format="PNG", **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from federations import Blobs, Bowls, quick, same
-from samples import load, table_rows, write
+from samples import POOLED, load, site_tables, table_rows, write
 from scipy import stats
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -144,3 +144,10 @@ def test_what_would_void_the_guarantee_is_refused(task, settings, reason):
 def test_a_table_is_scaled_without_looking_at_it():
     schema = load(write("t.csv", [["a", "b", "label"], *table_rows()]), **DP).schema
     assert (schema.log, schema.mean) == (True, ())
+
+
+def test_the_files_that_go_with_the_model_name_no_client():
+    site_tables()
+    assert (
+        "north" not in (quick(None, num_clients=3, **POOLED, **DP).folder / "data.json").read_text()
+    )

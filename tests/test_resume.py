@@ -199,3 +199,26 @@ def test_a_full_disk_stops_the_run_with_the_checkpoint_whole(algorithm, room):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert same(resume(folder.path).state_dict, simulate(**settings, progress=False).state_dict)
+
+
+def test_changed_data_behind_a_sliding_window_is_refused():
+    series = torch.rand(30, 4)
+
+    class Windows(torch.utils.data.Dataset):
+        def __init__(self):
+            self.series = series
+
+        def __len__(self):
+            return len(self.series) - 1
+
+        def __getitem__(self, index):
+            return self.series[index + 1] - self.series[index], index % 3
+
+    class Forecast(Blobs):
+        def train_data(self, client_id):
+            return Windows()
+
+    folder = quick(Forecast).folder
+    series[-1] += 1
+    with pytest.raises(RunFolderError, match="The data is not what"):
+        resume(folder, Forecast, rounds=3)

@@ -21,6 +21,7 @@ from federations import (
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.server import strategy as flower_classic
 from flwr.serverapp import strategy as flower
+from test_faults import raises
 from torch.utils.data import DataLoader
 
 from fedbloom.clients import FedNovaClient, FedProxClient, ScaffoldClient, TorchClient
@@ -238,3 +239,12 @@ def test_a_node_that_outlasts_the_timeout_gets_no_more_work_until_it_answers():
     grid = Slow(message_app(lambda *_: Fixed(MODEL, 1)), 3)
     strategy("fedavg").start(grid, ArrayRecord(MODEL), num_rounds=4, timeout=0.05)
     assert cohorts == [[2, 3, 4], [3, 4], [3, 4], [2, 3, 4]]
+
+
+def test_plain_fedavg_sends_a_client_nothing_of_its_own():
+    assert strategy("fedavg").instruct({"x": np.zeros(1)}, [5], 1) == [{}]
+
+
+def test_a_short_classic_run_whose_clients_all_raise_does_not_complete():
+    with pytest.raises(QuorumError, match="on fire"):
+        federate(strategy("fedavg", "classic"), lambda *_: raises(None), 2, MODEL, 1)

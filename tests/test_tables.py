@@ -114,6 +114,9 @@ def test_several_faults_are_reported_with_file_line_and_cause():
     [
         ("", "is empty"),
         ("a,label\n", "no rows"),
+        ("a,b,kind\n1,2,x\n1,2,class\n3,4,y\n", "no header names a column"),
+        ("a,label\n1,01\n2,1\n", "line 3: '1' may be '01' or not"),
+        ('path,label,note\na,x,"5 inch\nb,y,\n', "line 2: .*quote left open"),
         ("a,kind\n1,x\n", "label-column.*'a', 'kind'"),
         ("a,label,class\n1,x,2\n", "both 'label' and 'class'"),
         ("a,a,label\n1,2,x\n", "2 columns named 'a'"),
@@ -121,7 +124,7 @@ def test_several_faults_are_reported_with_file_line_and_cause():
         ("a;label\n1,5;x\n2.5;y\n", "line 3: column 'a' holds '2.5'"),
         ('a,label\n1,x\n2,"y\n3,x\n', "line 3: .*quote left open"),
         ("a,label\n1,x\n2,x\n", "only the class 'x'"),
-        ("a,y\n" + "".join(f"1,0.{i}1\n" for i in range(50)), "For regression"),
+        ("a,label\n" + "".join(f"1,0.{i}1\n" for i in range(50)), "For regression"),
         ("PK\x03\x04\0\0", "Save it as CSV"),
     ],
 )

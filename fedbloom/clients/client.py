@@ -70,7 +70,7 @@ class TorchClient(NumPyClient):
                 "fraction_evaluate=0 in the strategy."
             )
         weights.load(self.model, parameters, messages.names_in(config))
-        tally = metrics.evaluate(self.model, self.test_data, self.loss)
+        tally = metrics.evaluate(self.model, self.test_data, self.loss, 4 * self.batch_size)
         scores = tally.scores()
         # A mean of the clients' F1 scores is not the federation's, so none is sent.
         accuracy: Config = {"accuracy": scores["accuracy"]} if "accuracy" in scores else {}

@@ -66,7 +66,10 @@ class LocalTraining(Generic[ReplyT]):
     def reply(self, num_examples: int, metrics: Mapping[str, Any] | None = None) -> ReplyT:
         """What to return to Flower, for a client that trained on `num_examples` examples."""
         metrics = dict(metrics or {})
-        if wire.RULE not in self._config:  # one of Flower's own strategies, which wants a model
+        if "0" in self._trainable.flags:  # a model may have replaced a buffer with a new tensor
+            state = self._model.state_dict(keep_vars=True)
+            self._tensors = {name: state[name] for name in self._tensors}
+        if wire.RULE not in self._config:  # a strategy that only averages, and wants a model
             trained = [weights.as_numpy(tensor).copy() for tensor in self._tensors.values()]
             return self._wrap(trained, num_examples, metrics)
         self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
@@ -97,7 +100,8 @@ class LocalTraining(Generic[ReplyT]):
                 continue
             before.append(x)
             after.append(weights.as_numpy(tensor))
-            if tensor.requires_grad and not plain and not np.array_equal(x, after[-1]):
+            trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+            if trained and not plain and not np.array_equal(x, after[-1]):
                 raise ProtocolError(
                     f"{name} was trained, but not by the optimizer given to local_training, so "
                     f"{self.rule.name} was not applied to it. Use one optimizer, with groups."

@@ -19,7 +19,7 @@ from fedbloom.errors import EngineError, FedbloomError, SettingsError
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
 from fedbloom.server import preparation, sites
-from fedbloom.settings import anchored, read_toml
+from fedbloom.settings import SITES, anchored, read_toml
 
 
 def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder:
@@ -40,7 +40,7 @@ def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder
     sys.path.append(str(home))  # for the kit's own modules
     preparation.check_algorithm(settings)
     folder = RunFolder(Path(settings.out))
-    if not (folder.path / "config.toml").exists():
+    if not (folder.path / "config.toml").exists() or folder.settings().dataset != SITES:
         RunFolder.create(settings, home)
     with folder.locked("owner"):
         with folder.locked("writer", patience=10):

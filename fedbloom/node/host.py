@@ -47,7 +47,7 @@ class Host:
         tensors = workload.exchanged()
         self.names = list(tensors)
         self.model = jobs.unpack(packed, [weights.as_numpy(t) for t in tensors.values()])
-        self.layout = Layout("".join("01"[t.requires_grad] for t in tensors.values()))
+        self.layout = Layout(workload.trainable())
         self.part_sizes = strategy_for(self.settings).part_sizes(self.model, self.layout)
         self._built_in = isinstance(workload.task, BuiltInTask) and ":" not in self.settings.model
         self.report = Report()
@@ -89,12 +89,12 @@ class Host:
         workload, total = self.workload, metrics.Tally()
 
         def tally(client: int, _: threading.Event) -> metrics.Tally:
-            data, task = workload.held_out(client), workload.task
+            data = workload.held_out(client)
             workload.reset_scratch()
             weights.load(workload.model, self.model, self.names)
             seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
-            found = metrics.evaluate(workload.model, data, task.loss, task.metrics)
-            if not all(np.isfinite(value).all() for value in found.sums.values()):
+            found = workload.evaluate(data)
+            if not math.isfinite(found.sums.get("mean.loss", 0)):
                 raise BadReplyError(NOT_FINITE)
             return found
 

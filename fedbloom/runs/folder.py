@@ -60,6 +60,10 @@ def columns_of(history: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(itertools.chain(COLUMNS, *history)))
 
 
+def _number(cell: str) -> float | None:
+    return int(cell) if cell.isdecimal() else float(cell) if cell else None
+
+
 def quoted(path: Path) -> str:
     """As one word of a shell command."""
     return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))
@@ -141,8 +145,8 @@ class RunFolder:
         try:
             text = (self.path / "metrics.csv").read_text(encoding="utf-8-sig")
             rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
-            return [{k: json.loads(v) if v else None for k, v in row.items()} for row in rows]
-        except (OSError, ValueError, TypeError) as error:
+            return [{k: _number(v) for k, v in row.items()} for row in rows]
+        except (OSError, ValueError, AttributeError) as error:
             raise RunFolderError(f"Cannot read {self.path / 'metrics.csv'}: {error}.") from error
 
 

@@ -32,12 +32,12 @@ class Evaluation:
         return row if self.workload.test_data is None else self._central(round_, model) | row
 
     def _central(self, round_: int, model: dict[str, Vector]) -> Row:
-        workload, task = self.workload, self.workload.task
+        workload = self.workload
         assert workload.test_data is not None
         workload.reset_scratch()
         weights.load(workload.model, list(model.values()), list(model))
         seeds.seed_globals(workload.settings.seed, "test", round_)
-        self.tally = metrics.evaluate(workload.model, workload.test_data, task.loss, task.metrics)
+        self.tally = workload.evaluate(workload.test_data)
         return {f"test-{k}" if k in _TAKEN else k: v for k, v in self.tally.scores().items()}
 
     def _federated(self, round_: int, model: dict[str, Vector]) -> Row:

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from fedbloom import handover
 from fedbloom.algorithms import strategy_for
 from fedbloom.clients.weights import as_numpy
-from fedbloom.errors import DivergedError, RunFolderError, SettingsError
+from fedbloom.errors import DivergedError, QuorumError, RunFolderError, SettingsError
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import MetricsFile, Row, RunFolder
 from fedbloom.runs.progress import Listener
@@ -77,7 +77,7 @@ class Experiment:
             self.checkpoint = Checkpoint(self.settings.values(), found, model)
         self.history = self.checkpoint.history
 
-        layout = Layout("".join("01"[tensor.requires_grad] for tensor in tensors.values()))
+        layout = Layout(workload.trainable())
         self.strategy = strategy_for(self.settings)
         snapshots.restore(self.strategy, self.checkpoint, layout)
         sizes = workload.survey.sizes
@@ -106,8 +106,8 @@ class Experiment:
                 while len(history) < rounds and not self._out_of_patience():
                     self._round(table)
                     board(history[-1])
-            if self.strategy.quorum.failure and not any(row.get("clients", 1) for row in history):
-                raise self.strategy.quorum.failure
+            if not any(row.get("clients", 1) for row in history):
+                raise self.strategy.quorum.failure or QuorumError("No round had a quorum.")
         except DivergedError:
             outputs.mark(folder, "diverged", len(history))
             raise

@@ -9,7 +9,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedbloom import jobs
-from fedbloom.errors import EngineError, FedbloomError, QuorumError, one_line
+from fedbloom.errors import DivergedError, EngineError, FedbloomError, QuorumError, one_line
 from fedbloom.jobs import Job, Report
 from fedbloom.server import cohorts
 from fedbloom.settings import Settings
@@ -134,6 +134,8 @@ class Nodes:
             arrays = {name: record.pop(name).numpy() for name in list(record)}
         except Exception as error:  # noqa: BLE001
             return Answer(node, failure=f"its reply cannot be read ({one_line(error)[:100]})")
+        if report.out_of_range:
+            raise DivergedError(report.fatal)
         if report.fatal:
             return Answer(node, failure=self.on_fatal(node, report))
         return Answer(node, report, arrays)

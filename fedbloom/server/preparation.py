@@ -87,7 +87,9 @@ def reopen(
 
 def describe(folder: RunFolder, workload: Workload) -> None:
     if isinstance(workload.task, BuiltInTask):
-        folder.write("data.json", workload.task.schema.model_dump_json(indent=1) + "\n")
+        # This file goes with the model, and who took part is what differential privacy hides.
+        hidden = {"clients"} if workload.settings.private else None
+        folder.write("data.json", workload.task.schema.model_dump_json(indent=1, exclude=hidden))
     folder.write("config.toml", workload.settings.to_toml())
 
 

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from pydantic import BaseModel
 
 from fedbloom import fixed_point, jobs
-from fedbloom.errors import DataError, FedbloomError, QuorumError, SettingsError
+from fedbloom.errors import DataError, QuorumError, SettingsError
 from fedbloom.jobs import Job, Report
 from fedbloom.runs.folder import RunFolder
 from fedbloom.server import secure
@@ -124,8 +124,6 @@ class Sites(Nodes):
         return f"its node went offline or failed ({' '.join(reason.split())[:200]})"
 
     def on_fatal(self, node: int, report: Report) -> str:
-        if report.out_of_range:
-            raise FedbloomError(f"{self.names[self.node_ids.index(node)]}: {report.fatal}")
         return report.fatal
 
     def _jobs(self, kind: str) -> dict[int, Job]:

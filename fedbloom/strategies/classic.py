@@ -76,6 +76,8 @@ class FedAvg(FlowerFedAvg):
         if not self.accept_failures:
             self.server.quorum.share = 1.0
         model, accepted = self.server.settle(replies, causes)
+        if not results and self.server.layout is None and self.server.quorum.failure:
+            raise self.server.quorum.failure  # nobody has ever replied, and the run may be short
         if model is None:
             return None, {}
         metrics: Config = {}

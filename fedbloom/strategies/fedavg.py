@@ -1,6 +1,5 @@
 """FedAvg, from which every other server half inherits."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from logging import INFO, WARNING
 from typing import Any
@@ -62,6 +61,9 @@ class FedAvg(MessageStrategy, Algorithm):
                 raise ProtocolError(f"The array {name!r} holds {array.dtype}, not real numbers.")
         self._model, self.cohort = model, cohort
         config = self.open_round(population, list(model.values()))
+        if self.rule == "fedavg" and self._only_averages():  # any client gets what Flower sends
+            own = (wire.RULE, wire.WEIGHTING, wire.STATE_TO)
+            return [{k: v for k, v in config.items() if k not in own} for _ in cohort]
         return [{**config, wire.STATE_FROM: self.ledger.versions.get(c, 0)} for c in cohort]
 
     def settle(
@@ -86,6 +88,10 @@ class FedAvg(MessageStrategy, Algorithm):
             self.reset_clients()
         return model, accepted
 
+    def _only_averages(self) -> bool:
+        own_step = type(self).server_step is not Algorithm.server_step
+        return not (own_step or self.server_momentum) and self.server_learning_rate == 1
+
     def _plain_layout(self) -> Layout | ProtocolError:
         if not self.serves_plain_clients:
             own = " If it applies mu itself, pass clients_apply_mu=True." * (self.rule == "fedprox")
@@ -94,8 +100,7 @@ class FedAvg(MessageStrategy, Algorithm):
                 "training loop in `with fedbloom.clients.local_training(...) as training:` and "
                 f"return `training.reply(...)`, or use fedbloom.clients.TorchClient.{own}"
             )
-        averages = type(self).server_step is Algorithm.server_step and not self.server_momentum
-        if self.buffers is None and not (averages and math.isclose(self.server_learning_rate, 1)):
+        if self.buffers is None and not self._only_averages():
             return ProtocolError(
                 "A plain client does not say which arrays are buffers, such as BatchNorm's "
                 "variances, which this server step could turn negative. Pass their names or "

@@ -152,7 +152,9 @@ class MessageStrategy(FlowerFedAvg):
         arrays: ArrayRecord,
         config: Mapping[str, Any],
     ) -> Message:
-        told = {**config, "server-round": server_round, wire.COUNT_KEY: self.weighted_by_key}
+        told = {**config, "server-round": server_round}
+        if self.weighted_by_key != "num-examples":
+            told[wire.COUNT_KEY] = self.weighted_by_key
         content = RecordDict(
             {self.arrayrecord_key: arrays, self.configrecord_key: ConfigRecord(told)}
         )

@@ -36,8 +36,8 @@ class Tally:
         scores = {k.removeprefix("mean."): float(v) / self.count for k, v in means.items()}
         if "hits" in self.sums:
             present = self.sums["true"] + self.sums["predicted"] > 0
-            scores["accuracy"] = float(self.sums["hits"].sum() / self.sums["true"].sum())
-            scores["macro-f1"] = float(self.per_class()["f1"][present].mean())
+            scores.setdefault("accuracy", float(self.sums["hits"].sum() / self.sums["true"].sum()))
+            scores.setdefault("macro-f1", float(self.per_class()["f1"][present].mean()))
         return scores
 
     def per_class(self) -> dict[str, Vector]:
@@ -59,11 +59,12 @@ def are_labels(targets: Any) -> bool:
     )
 
 
-def inference_batch_size(data: Dataset[Any] | DataLoader[Any]) -> int:
+def _batch_size(data: Dataset[Any] | DataLoader[Any], largest: int) -> int:
     if isinstance(data, DataLoader) or not batches.count(data):
         return 1
     inputs, _ = batches.as_pair(data[0])
-    return min(max(_BATCH_VALUES // inputs.numel(), 8), 1024) if torch.is_tensor(inputs) else 32
+    fitting = max(_BATCH_VALUES // inputs.numel(), 8) if torch.is_tensor(inputs) else largest
+    return min(fitting, largest)
 
 
 @torch.no_grad()
@@ -71,16 +72,17 @@ def evaluate(
     model: nn.Module,
     data: Dataset[Any] | DataLoader[Any],
     loss_fn: Callable[[Any, Any], Tensor],
+    largest_batch: int,
     extra: Callable[[Any, Any], Mapping[str, float | Tensor]] | None = None,
 ) -> Tally:
     model.eval()
     device, tally = next(model.parameters()).device, Tally()
-    for batch in batches.in_order(data, inference_batch_size(data)):
+    for batch in batches.in_order(data, _batch_size(data, largest_batch)):
         inputs, targets = batches.to_device(batch, device)
         output = model(inputs)
         means = dict(extra(output, targets)) if extra else {}
-        if taken := means.keys() & {"loss", "accuracy", "macro-f1"}:
-            raise DataError(f"The task's metric {taken.pop()!r} needs another name.")
+        if "loss" in means:
+            raise DataError("The task's metric 'loss' needs another name.")
         means["loss"] = loss_fn(output, targets)
         tally.add({"count": len(targets)})
         for name, value in means.items():

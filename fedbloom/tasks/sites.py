@@ -28,10 +28,13 @@ class Holdings(BaseModel):
     features: tuple[str, ...] = ()
 
 
-def read(source: str, settings: Settings, schema: Schema | None) -> tuple[Holdings, Examples]:
-    """All examples at `source`: as `schema` has them, or as they come while there is none."""
+def read(
+    source: str, settings: Settings, schema: Schema | None, test: bool = False
+) -> tuple[Holdings, Examples]:
+    """The examples at `source`: as `schema` has them, or as they come while there is none."""
     problems = Problems()
-    listing, _ = own.read(source, settings, problems, schema.features if schema else None)
+    listing, apart = own.read(source, settings, problems, schema.features if schema else None)
+    listing = apart if test and apart else listing
     given = schema.classes if schema else tuple(map(labels.clean, settings.classes))
     classes = given or labels.classes_of(listing, problems)
     numbers = labels.number(listing, classes, "is not among the run's classes", problems)
@@ -95,5 +98,5 @@ def task_at_server(settings: Settings, schema: Schema | None) -> Task:
         return workload.own_task(settings)
     test = nothing = Examples.whole(np.zeros(0), np.zeros(0, np.int64))
     if settings.test_data:
-        _, test = read(settings.test_data, settings, schema)
+        _, test = read(settings.test_data, settings, schema, test=True)
     return Classification(settings, Data(schema, nothing, test), [])

@@ -1,6 +1,6 @@
 """What the server knows of the clients' data: sizes, labels for a plot, and a checksum."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,8 @@ class Survey:
 
 def survey(train_data: Callable[[int], Dataset[Any]], clients: int, test: Any) -> Survey:
     """Survey a user's Datasets by the arrays that they hold, without drawing an example."""
-    sizes, labels, sums = np.full(clients, UNKNOWN), [], [checksum(*_contents(test))]
+    reader = _Reader()
+    sizes, labels, sums = np.full(clients, UNKNOWN), [], [reader.checksum(test)]
     for client in range(clients):
         data: Any
         try:
@@ -34,45 +35,56 @@ def survey(train_data: Callable[[int], Dataset[Any]], clients: int, test: Any) -
             data = None  # the round in which this client fails tells why
         else:
             sizes[client] = batches.count(data)
-        sums.append(checksum(*_contents(data)))
+        sums.append(reader.checksum(data))
         if client < PLOTTED_CLIENTS:
             labels.append(_labels(data))
     known = [found for found in labels if found is not None]
     return Survey(sizes, known if len(known) == len(labels) else None, checksum(sizes, sums))
 
 
-def _contents(data: Any) -> Iterator[Vector]:
-    if isinstance(data, Subset):
-        indices = np.asarray(data.indices, np.int64)
-        yield from (a[indices] for a in _contents(data.dataset) if len(a) > indices.max(initial=0))
-    elif isinstance(data, ConcatDataset):
-        for part in data.datasets:
-            yield from _contents(part)
-    elif data is not None:
-        values = data.tensors if isinstance(data, TensorDataset) else vars(data).values()
-        for value in values:
-            if isinstance(value, Dataset):
-                yield from _contents(value)
-            elif (array := _as_array(value)) is not None and array.shape[:1] == (len(data),):
-                yield array
+class _Reader:
+    """Remembers the last few things that it read, since clients often share one large set."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, tuple[Any, int]] = {}
+
+    def checksum(self, value: Any) -> int:
+        entry = self._recent.pop(id(value), None) or (value, self._read(value))
+        self._recent[id(value)] = entry
+        if len(self._recent) > 16:
+            del self._recent[next(iter(self._recent))]
+        return entry[1]
+
+    def _read(self, value: Any) -> int:
+        if isinstance(value, Subset):
+            return checksum(self.checksum(value.dataset), np.asarray(value.indices, np.int64))
+        if isinstance(value, ConcatDataset):
+            return checksum([self.checksum(part) for part in value.datasets])
+        if not isinstance(value, Dataset):
+            return _checksum(value)
+        # Numbers and lists of another length are left out: they are counters and caches.
+        held = [
+            item
+            for item in vars(value).values()
+            if isinstance(item, Dataset | torch.Tensor | np.ndarray | tuple | dict)
+            or (isinstance(item, list) and len(item) == batches.count(value))
+        ]
+        return checksum([self.checksum(item) for item in held])
 
 
 def _as_array(value: Any) -> Vector | None:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value
-    if isinstance(value, list):
-        return np.array([_item_checksum(item) for item in value])
-    return None
+    return value if isinstance(value, np.ndarray) and not value.dtype.hasobject else None
 
 
-def _item_checksum(item: Any) -> int:
-    if isinstance(item, tuple):
-        return checksum([_item_checksum(part) for part in item])
-    if isinstance(item, int | float | str):
-        return checksum(item)
-    array = _as_array(item)
+def _checksum(value: Any) -> int:
+    if isinstance(value, dict):
+        value = [item for item in value.values() if _as_array(item) is not None]
+    if isinstance(value, tuple | list):
+        return checksum([_checksum(item) for item in value])
+    array = value if isinstance(value, float | str | np.generic) else _as_array(value)
+    array = str(value) if isinstance(value, int) else array  # it may exceed 64 bits
     return 0 if array is None else checksum(array)
 
 

@@ -17,7 +17,8 @@ class Task(ABC):
     """Implement `model` and `train_data`; the rest is optional.
 
     Random numbers from torch, NumPy's global generator and `random` are seeded before each call,
-    so every process sees the same model and data.
+    so every process sees the same model and data. Each client has a seed of its own: draw a split
+    that all clients must share in `__init__`, or with your own generator.
     """
 
     max_grad_norm: float = 0.0  # the default of the setting; the right bound depends on the loss

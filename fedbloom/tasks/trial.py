@@ -5,11 +5,13 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch.utils.data import Subset, TensorDataset
 
 from fedbloom.errors import SettingsError, one_line
 from fedbloom.tasks import batches, deadline, metrics, seeds
 from fedbloom.tasks.task import Task
 from fedbloom.tasks.workload import Workload
+from fedbloom.wire import Vector
 
 _TRIED_CLIENTS = 10
 
@@ -53,7 +55,9 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
             f"The model fails on inputs{shape}: {one_line(error).rstrip('.')}. {advice}"
         ) from error
     if type(task).loss is Task.loss and metrics.are_labels(targets):
-        _check_classes(workload, output)
+        # Another Dataset may map the labels that it holds to other numbers.
+        held = workload.survey.labels if type(data) is TensorDataset else None
+        _check_classes(workload, output, held or [targets.numpy(force=True)])
     try:
         loss = task.loss(output, targets)
         loss.backward()
@@ -63,12 +67,18 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
     for name, before in frozen.items():
         if not torch.equal(before, model.get_parameter(name)):
             raise SettingsError(f"The model changes its frozen {name}: make that a buffer.")
+    test = workload.test_data
+    try:
+        workload.evaluate(Subset(data if test is None else test, [0, 0]))
+    except Exception as error:
+        where = "" if test is None else " on the test data"
+        raise SettingsError(f"Evaluation fails{where}: {one_line(error)}") from error
     return float(loss.item())
 
 
-def _check_classes(workload: Workload, output: object) -> None:
+def _check_classes(workload: Workload, output: object, labels: list[Vector]) -> None:
     named = len(workload.task.classes)
-    seen = max((int(a.max(initial=0)) + 1 for a in workload.survey.labels or ()), default=0)
+    seen = max((int(a.max(initial=0)) + 1 for a in labels), default=0)
     shape = tuple(output.shape[1:]) if isinstance(output, torch.Tensor) else None
     if shape is None or len(shape) != 1 or shape[0] < seen or named not in (0, shape[0]):
         given = f"a {type(output).__name__}" if shape is None else f"outputs of shape {shape}"

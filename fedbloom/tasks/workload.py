@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Subset
 from fedbloom import references
 from fedbloom.errors import FedbloomError, SettingsError, one_line
 from fedbloom.settings import Settings
-from fedbloom.tasks import batches, pretrained, seeds
+from fedbloom.tasks import batches, metrics, pretrained, seeds
 from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.classification import Classification
 from fedbloom.tasks.data.examples import checksum
@@ -41,6 +41,11 @@ class Workload:
         if not isinstance(model, nn.Module):
             raise SettingsError(f"The model must be an nn.Module, not a {type(model).__name__}.")
         self.model = model.to(self.device)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            inputs, _ = batches.fetcher(self.all_data(0))(torch.arange(1))
+            seeds.seed_globals(self.settings.seed, "lazy layers")
+            with torch.no_grad():
+                model.eval()(batches.to_device(inputs, self.device))
         # Faster convolutions. Only for code that is known not to call `.view()` on their output.
         if all(type(m).__module__.startswith(_KNOWN_CODE) for m in model.modules()):
             for module in model.modules():
@@ -68,10 +73,21 @@ class Workload:
                 first.setdefault(id(tensor), (name, tensor))
         return dict(first.values())
 
+    def trainable(self) -> str:
+        """A "1" or "0" for each tensor that is exchanged."""
+        return "".join("01"[isinstance(t, nn.Parameter)] for t in self.exchanged().values())
+
+    def evaluate(self, data: Dataset[Any]) -> metrics.Tally:
+        # A user's model may need far more memory for an example than its input suggests.
+        largest = 1024 if isinstance(self.task, BuiltInTask) else 4 * self.settings.batch_size
+        return metrics.evaluate(self.model, data, self.task.loss, largest, self.task.metrics)
+
     def model_checksum(self) -> int:
-        """Of the shapes and the frozen values, which every process must arrive at by itself."""
+        """Of the input, the shapes and the frozen values, which each process finds by itself."""
         frozen = [tensor.numpy(force=True) for tensor in pretrained.fixed(self.model).values()]
         shapes = [f"{name} {t.shape} {t.dtype}" for name, t in self.exchanged().items()]
+        if isinstance(self.task, BuiltInTask):
+            shapes.append(self.task.schema.model_dump_json(include={"shape", "log", "imagenet"}))
         return checksum(shapes, *frozen)
 
     def all_data(self, client: int) -> Dataset[Any]:

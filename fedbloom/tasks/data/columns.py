@@ -28,12 +28,16 @@ class Columns:
 
 
 def has_label(keys: Collection[str], settings: Settings) -> bool:
-    wanted = {key(settings.label_column)} if settings.label_column else LABELS | {"y"}
+    wanted = {key(settings.label_column)} if settings.label_column else LABELS
     return len(keys) > 1 and not wanted.isdisjoint(keys)
 
 
 def assign(
-    header: Sequence[str], settings: Settings, source: str, features: Sequence[str] | None
+    header: Sequence[str],
+    settings: Settings,
+    source: str,
+    features: Sequence[str] | None,
+    labelled: bool = True,
 ) -> Columns:
     """`features`, if given, are the columns that a model was trained on, in its order."""
     keys = [key(name) for name in header]
@@ -61,8 +65,7 @@ def assign(
     if features is None:
         for name in settings.ignore_columns:
             named("ignore-columns", name)
-    usual = {"y"} if LABELS.isdisjoint(keys) else LABELS
-    label = pick("label-column", settings.label_column, usual)
+    label = pick("label-column", settings.label_column, LABELS) if labelled else None
     path = None if features else pick("path-column", settings.path_column, PATHS)
     client = pick("client-column", settings.client_column, ())
     if features is not None:

@@ -2,23 +2,38 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from fedbloom.errors import DataError
 from fedbloom.tasks.data.listing import Images, Listing, Problems
 
-_TEST_NAMES = ("test", "val", "valid", "validation")
 # Anything else must be an image, so that none is passed over in silence.
 _NOT_IMAGES = {".txt", ".md", ".csv", ".json", ".xml", ".db", ".ini"}
 
 
 def splits(root: Path) -> tuple[Path, Path | None]:
     """The folder of the training images, and that of the test images if there is one."""
-    inside = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
-    if "train" not in inside or not any(path.is_dir() for path in _visible(inside["train"])):
+    inside = [path for path in _visible(root) if path.is_dir()]
+    train, test, validation = (
+        [
+            path
+            for path in inside
+            if re.search(rf"(^|[\W_])({words})(set|data)?($|[\W_])", path.name.lower())
+        ]
+        for words in ("train(ing)?", "test(ing)?|eval", "val|valid(ation)?")
+    )
+    if not any(path.is_dir() for folder in train for path in _visible(folder)):
         return root, None  # "train" may be a class
-    return inside["train"], next((inside[name] for name in _TEST_NAMES if name in inside), None)
+    if others := [
+        path.name for path in inside if path not in {train[0], *test[:1], *validation[:1]}
+    ]:
+        raise DataError(
+            f"{root} has {others[0]!r} beside {train[0].name!r}. Give the folders that are meant "
+            "as dataset and test-data."
+        )
+    return train[0], next(iter(test + validation), None)
 
 
 def read(root: Path, problems: Problems) -> Listing:

@@ -46,6 +46,7 @@ def classes_of(listing: Listing, problems: Problems) -> tuple[str, ...]:
             f"{listing.source} has {len(first)} different labels in {len(listing.labels)} "
             "examples: these are not classes. Check label-column. For regression, use a Task."
         )
+    _check_spellings(listing.places, listing.labels, problems)
     seen: dict[str, str] = {}
     for name, place in first.items():
         if "\n" in name or "\r" in name:  # an open quote has swallowed the rows below
@@ -62,12 +63,23 @@ def owners_of(listing: Listing, problems: Problems) -> tuple[tuple[str, ...], Ve
     """The clients that the client column names, and the number of each example's."""
     if listing.owners is None:
         return (), None
+    _check_spellings(listing.places, listing.owners, problems)
     names = [clean(text) for text in listing.owners]
     for place, name in zip(listing.places, names, strict=True):
         if not name:
             problems.add(place, "the client is empty.")
     index = {name: i for i, name in enumerate(ordered(names))}
     return tuple(index), np.array([index[name] for name in names])
+
+
+def _check_spellings(places: Sequence[str], texts: Sequence[str], problems: Problems) -> None:
+    """Side by side, 01 and 1, or 250.0 and 250.00, may be two codes. 1 and 1.0 are one number."""
+    spellings: dict[str, str] = {}
+    for text in dict.fromkeys(texts):
+        name, spelling = clean(text), re.sub(r"[.,]0$", "", text.strip())
+        if name.isdecimal() and (other := spellings.setdefault(name, spelling)) != spelling:
+            advice = "Spell them alike, or give them names that are not numbers."
+            problems.add(places[texts.index(text)], f"{text!r} may be {other!r} or not. {advice}")
 
 
 def number(listing: Listing, classes: Sequence[str], lacks: str, problems: Problems) -> Vector:

@@ -53,20 +53,23 @@ def read(
     for separator in ",;\t|":
         top = list(islice(_rows(path, text, separator, strict=False), _TITLE_ROWS))
         tops += [cells for _, cells in top[:5]]
+        widest = 2  # of the rows above: a title is narrower than its table, and data is not
         for line, cells in top:
-            if is_header([key(cell) for cell in cells if cell]):
+            keys = [key(cell) for cell in cells if cell]
+            if is_header(keys) and (len(keys) > widest or widest == 2):
                 return Sheet(path, text, separator, line, cells)
+            widest = max(widest, len(keys))
     if not tops:
         raise DataError(f"{path} is empty.")
-    widest = ", ".join(map(repr, max(tops, key=len)[:12]))[:300]
-    raise DataError(f"{path}: {advice} Its first row has {widest}.")
+    first = ", ".join(map(repr, max(tops, key=len)[:12]))[:300]
+    raise DataError(f"{path}: {advice} Its first row has {first}.")
 
 
 def _rows(
     path: Path, text: str, separator: str, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
     lines = (found[0] for found in re.finditer(r"[^\r\n]*(?:\r+\n|\r|\n)|[^\r\n]+", text))
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):

@@ -34,7 +34,7 @@ def read(
         name = repr(settings.label_column or "label")
         advice = f"no header names a column {name}. Name the labels' column with label-column."
     sheet = sheets.read(path, settings.encoding, is_header, advice)
-    where = columns.assign(sheet.header, settings, str(path), features)
+    where = columns.assign(sheet.header, settings, str(path), features, labelled)
     if where.path is None and not where.features:
         raise DataError(f"{path} has no column of image paths (path-column), nor of features.")
 

@@ -1,0 +1,79 @@
+"""Tasks as people write them."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from federations import Blobs, blobs, quick, same
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
+
+from fedbloom.errors import SettingsError
+
+
+def test_a_buffer_that_the_model_replaces_reaches_the_server():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.seen = self.seen + len(x) * self.training
+            return super().forward(x)
+
+    class Counted(Blobs):
+        def model(self):
+            model = Counting(4, 3)
+            model.register_buffer("seen", torch.tensor(0))
+            return model
+
+    assert quick(Counted, num_clients=1, algorithm="scaffold").state_dict["seen"] == 2 * 20
+
+
+def test_a_list_is_a_dataset():
+    class Listed(Blobs):
+        def train_data(self, client_id):
+            return list(zip(*super().train_data(client_id).tensors, strict=True))
+
+    assert same(quick(Listed).state_dict, quick().state_dict)
+
+
+def test_lazy_layers_and_labels_that_a_dataset_renumbers():
+    class FromOne(Dataset):
+        def __init__(self, client):
+            self.x, self.targets = blobs(20, client).tensors
+            self.targets += 1
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return self.x[index], self.targets[index] - 1
+
+    class Lazy(Blobs):
+        def model(self):
+            return nn.LazyLinear(3)
+
+        def train_data(self, client_id):
+            return FromOne(client_id)
+
+    assert quick(Lazy).state_dict["weight"].shape == (3, 4)
+
+
+def test_a_metric_may_be_undefined_or_be_the_tasks_own_accuracy():
+    class Measured(Blobs):
+        def metrics(self, output, target):
+            assert len(target) <= 4 * self.settings.batch_size
+            return {"precision": math.nan, "accuracy": 0.25}
+
+    row = quick(Measured).history[-1]
+    assert math.isnan(row["precision"])
+    assert row["accuracy"] == 0.25
+
+
+def test_test_data_that_does_not_fit_is_found_before_training():
+    class Doubled(Blobs):
+        def test_data(self):
+            inputs, labels = super().test_data().tensors
+            return TensorDataset(inputs.double(), labels)
+
+    with pytest.raises(SettingsError, match="Evaluation fails on the test data"):
+        quick(Doubled)
+    assert not Path("runs").exists()
