@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -67,6 +68,7 @@ def watched(**settings):
         if "row" in event:
             rounds.append((event["row"]["seconds"], sum(sample().values())))
 
+    os.sync()  # or this run would wait for the last one's files
     threading.Thread(target=keep_sampling).start()
     try:
         with (

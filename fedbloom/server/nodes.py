@@ -31,7 +31,7 @@ class Answer:
 class Nodes:
     """Simulated nodes, any of which can host any client."""
 
-    poll_interval = 0.002
+    poll_interval = 0.005
     grace = 30.0  # seconds that a node may need besides its clients' time
     expiry = _YEAR  # how long after its deadline a node can still be working
 

@@ -14,7 +14,7 @@ from fedbloom.tasks import batches
 from fedbloom.wire import Vector
 
 MAX_CONFUSION_CLASSES = 1000  # beyond this only the per-class counts are kept
-_BATCH_VALUES = 2**18  # input values in an evaluation batch: about what the CPU's cache holds
+_BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the CPU's cache holds
 
 
 @dataclass
