@@ -31,7 +31,7 @@ class Answer:
 class Nodes:
     """Simulated nodes, any of which can host any client."""
 
-    poll_interval = 0.005
+    poll_interval = 0.002
     grace = 30.0  # seconds that a node may need besides its clients' time
     expiry = _YEAR  # how long after its deadline a node can still be working
 
@@ -91,7 +91,7 @@ class Nodes:
     def exchange(self, messages: list[Message], seconds: float) -> Iterator[Message | None]:
         if not messages:
             return
-        deadline = time.monotonic() + seconds
+        started = time.monotonic()
         for message in messages:  # once it has expired, Flower answers for a node that forgot it
             message.metadata.ttl = min(seconds, _YEAR) + self.expiry
         sent = list(self.grid.push_messages(messages))
@@ -102,9 +102,11 @@ class Nodes:
             while True:
                 pulled = self.grid.pull_messages([message_id])
                 replies = [m for m in pulled if m.metadata.reply_to_message_id == message_id]
-                if replies or time.monotonic() > deadline:
+                if replies or (waited := time.monotonic() - started) > seconds:
                     break
-                time.sleep(self.poll_interval)
+                time.sleep(
+                    max(self.poll_interval, min(waited / 100, 0.5))
+                )  # polls take CPU from workers
             if replies:
                 del self._working[message_id]
             yield replies.pop() if replies else None
