@@ -1,8 +1,8 @@
 """Two Ray nodes on loopback."""
 
 import os
+import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -29,31 +29,32 @@ class Picky(Blobs):
 """
 
 
+# `ray start` joins no second node while Ray is held to loopback, so this uses Ray's test cluster.
+CLUSTER = """
+import os, sys, time
+from ray.cluster_utils import Cluster
+
+cluster, each = Cluster(), {"num_cpus": 1, "object_store_memory": 10**8}
+os.environ["MACHINE"] = "head"
+port, folder = int(sys.argv[1]), sys.argv[2]
+cluster.add_node(gcs_server_port=port, include_dashboard=False, temp_dir=folder, **each)
+os.environ["MACHINE"] = "second"
+cluster.add_node(**each)
+print("both are up", flush=True)
+time.sleep(900)
+"""
+
+
 @pytest.fixture
 def ray_address():
-    port, scratch = free_port(), new_scratch()
-    address, common = f"127.0.0.1:{port}", ["ray", "start", "--block", "--num-cpus", "1"]
-    common += ["--node-ip-address", "127.0.0.1", "--object-store-memory", "100000000"]
-    common += ["--min-worker-port", "0", "--max-worker-port", "0"]
-    head = [
-        "--head",
-        "--port",
-        str(port),
-        "--include-dashboard",
-        "false",
-        "--temp-dir",
-        str(scratch),
-    ]
-    with ExitStack() as stack:
-        for name, options in (("head", head), ("second", ["--address", address])):
-            log, env = Path(f"{name}.log"), os.environ | {"MACHINE": name, "PYTHONUNBUFFERED": "1"}
-            node = stack.enter_context(
-                guarded([*common, *options], env, log, str(scratch) * (name == "head"))
-            )
-            while "Ray runtime started" not in log.read_text():
-                assert node.poll() is None, log.read_text()
-                time.sleep(0.2)
-        yield address
+    port, scratch, log = str(free_port()), str(new_scratch()), Path("cluster.log")
+    with guarded(
+        [sys.executable, "-c", CLUSTER, port, scratch], os.environ, log, scratch
+    ) as cluster:
+        while "both are up" not in log.read_text():
+            assert cluster.poll() is None, log.read_text()
+            time.sleep(0.2)
+        yield f"127.0.0.1:{port}"
 
 
 def test_a_cluster_is_checked_and_then_gives_the_local_model(ray_address):

@@ -162,7 +162,7 @@ def _band(axes: Any, index: int, histories: Sequence[Sequence[Row]], column: str
     if len(by_round) > 1:
         spread = values.std(1, ddof=1)
         axes.fill_between(rounds, mean - spread, mean + spread, color=colour, alpha=0.15, lw=0)
-    style = ("-", "--", ":")[index // 10 % 3]
+    style = ("-", "--", "-.", ":")[index % 4]  # so that a line under another still shows
     return axes.plot(rounds, mean, color=colour, ls=style, marker="." * (len(rounds) <= 10))[0]
 
 
