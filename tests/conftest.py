@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from fedbloom.cli.main import main
 from fedbloom.engines.guard import guarded
-from fedbloom.engines.superlink import free_port, wait_for_port
+from fedbloom.engines.superlink import free_port, new_scratch, wait_for_port
 
 os.environ |= {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -62,12 +62,14 @@ def superlink(home):
         "FLWR_HOME": str(home / "shared-flwr"),
         "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
         "UV_OFFLINE": "1",
+        "RAY_ADDRESS": "local",
+        "RAY_TMPDIR": (scratch := str(new_scratch())),
     }
     del env["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
     port = env["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"]
     command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
     log = home / "superlink.log"
-    with guarded([*command, "--port", port], env, log) as process:
+    with guarded([*command, "--port", port], env, log, scratch) as process:
         wait_for_port(int(port), process, log)
         yield env
 
@@ -76,7 +78,7 @@ def superlink(home):
 def flwr_run(superlink):
     def run(app, config=""):
         command = ["flwr", "run", str(app), "--stream", *(["--run-config", config] * bool(config))]
-        done = subprocess.run(command, env=superlink, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(command, env=superlink, capture_output=True, text=True, timeout=180)
         return done.stdout + done.stderr
 
     return run

@@ -48,9 +48,8 @@ time.sleep(900)
 @pytest.fixture
 def ray_address():
     port, scratch, log = str(free_port()), str(new_scratch()), Path("cluster.log")
-    with guarded(
-        [sys.executable, "-c", CLUSTER, port, scratch], os.environ, log, scratch
-    ) as cluster:
+    env = os.environ | {"RAY_TMPDIR": scratch}  # or later Ray sessions would look for this cluster
+    with guarded([sys.executable, "-c", CLUSTER, port, scratch], env, log, scratch) as cluster:
         while "both are up" not in log.read_text():
             assert cluster.poll() is None, log.read_text()
             time.sleep(0.2)

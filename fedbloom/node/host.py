@@ -90,7 +90,6 @@ class Host:
 
         def tally(client: int, _: threading.Event) -> metrics.Tally:
             data = workload.held_out(client)
-            workload.reset_scratch()
             weights.load(workload.model, self.model, self.names)
             seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
             found = workload.evaluate(data)

@@ -34,7 +34,6 @@ class Evaluation:
     def _central(self, round_: int, model: dict[str, Vector]) -> Row:
         workload = self.workload
         assert workload.test_data is not None
-        workload.reset_scratch()
         weights.load(workload.model, list(model.values()), list(model))
         seeds.seed_globals(workload.settings.seed, "test", round_)
         self.tally = workload.evaluate(workload.test_data)

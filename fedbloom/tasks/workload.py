@@ -78,6 +78,7 @@ class Workload:
         return "".join("01"[isinstance(t, nn.Parameter)] for t in self.exchanged().values())
 
     def evaluate(self, data: Dataset[Any]) -> metrics.Tally:
+        self.reset_scratch()
         # A user's model may need far more memory for an example than its input suggests.
         largest = 1024 if isinstance(self.task, BuiltInTask) else 4 * self.settings.batch_size
         return metrics.evaluate(self.model, data, self.task.loss, largest, self.task.metrics)
