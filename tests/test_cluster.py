@@ -36,8 +36,7 @@ from ray.cluster_utils import Cluster
 
 cluster, each = Cluster(), {"num_cpus": 1, "object_store_memory": 10**8}
 os.environ["MACHINE"] = "head"
-port, folder = int(sys.argv[1]), sys.argv[2]
-cluster.add_node(gcs_server_port=port, include_dashboard=False, temp_dir=folder, **each)
+cluster.add_node(gcs_server_port=int(sys.argv[1]), include_dashboard=False, **each)
 os.environ["MACHINE"] = "second"
 cluster.add_node(**each)
 print("both are up", flush=True)
@@ -49,7 +48,7 @@ time.sleep(900)
 def ray_address():
     port, scratch, log = str(free_port()), str(new_scratch()), Path("cluster.log")
     env = os.environ | {"RAY_TMPDIR": scratch}  # or later Ray sessions would look for this cluster
-    with guarded([sys.executable, "-c", CLUSTER, port, scratch], env, log, scratch) as cluster:
+    with guarded([sys.executable, "-c", CLUSTER, port], env, log, scratch) as cluster:
         while "both are up" not in log.read_text():
             assert cluster.poll() is None, log.read_text()
             time.sleep(0.2)
