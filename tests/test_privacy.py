@@ -116,8 +116,9 @@ def test_epsilon_is_a_valid_and_close_bound_and_carries_over_a_resume():
         assert delta(row["epsilon"]) <= 1e-5 < delta(row["epsilon"] / 1.15)
 
 
-def test_a_budget_is_spent_by_the_last_round_and_cannot_be_extended():
-    result = quick(Still, rounds=3, dp_clip_norm=1, dp_epsilon=2)
+def test_a_budget_is_spent_by_the_last_round_and_cannot_be_extended(caplog):
+    result = quick(Still, rounds=3, fraction_train=0.25, dp_clip_norm=1, dp_epsilon=2)
+    assert not caplog.records
     assert 1.99 < result.history[-1]["epsilon"] <= 2
     with pytest.raises(SettingsError, match="num-server-rounds was 3"):
         simulate(task=Still, resume=result.folder, rounds=4)

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedbloom.errors import SettingsError
 from fedbloom.runs.folder import Row
+from fedbloom.server.quiet import quiet
 from fedbloom.server.training import Training
 from fedbloom.settings import Settings
 from fedbloom.strategies import FedAvg
@@ -51,14 +52,17 @@ class Accountant:
             return dp.SelfComposedDpEvent(sampled, rounds)
 
         self._delta, self._compute = settings.dp_delta, dp.rdp.compute_epsilon
-        self.multiplier: float = settings.dp_noise_multiplier or dp.calibrate_dp_mechanism(
-            dp.rdp.RdpAccountant,
-            lambda multiplier: event(multiplier, settings.num_server_rounds),
-            settings.dp_epsilon,
-            settings.dp_delta,
-            dp.LowerEndpointAndGuess(0, 1),
-        )
-        self._round = dp.rdp.RdpAccountant().compose(event(self.multiplier, 1))
+        with quiet(
+            "absl"
+        ):  # it warns of each order that it leaves out, which keeps the bound valid
+            self.multiplier: float = settings.dp_noise_multiplier or dp.calibrate_dp_mechanism(
+                dp.rdp.RdpAccountant,
+                lambda multiplier: event(multiplier, settings.num_server_rounds),
+                settings.dp_epsilon,
+                settings.dp_delta,
+                dp.LowerEndpointAndGuess(0, 1),
+            )
+            self._round = dp.rdp.RdpAccountant().compose(event(self.multiplier, 1))
 
     def epsilon(self, rounds: int) -> float:
         return float(self._compute(self._round.orders, rounds * self._round.rdp, self._delta)[0])

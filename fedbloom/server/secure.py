@@ -1,9 +1,7 @@
 """Adds the nodes' vectors with Flower's SecAgg+, so that the server sees only their sum."""
 
-import logging
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, cast
@@ -19,6 +17,7 @@ from fedbloom import jobs
 from fedbloom.fixed_point import LIMIT
 from fedbloom.jobs import Job
 from fedbloom.server.nodes import Answer, Nodes
+from fedbloom.server.quiet import quiet
 from fedbloom.wire import Config, Vector
 
 _MASKING_STAGE = 2  # after two stages that exchange keys
@@ -88,7 +87,7 @@ class _Attempt:
             quantization_range=2 * LIMIT,
             modulus_range=2 * LIMIT << len(self.instructions).bit_length(),
         )
-        with _quiet():
+        with quiet("flwr"):
             workflow(this, LegacyContext(Context(0, 0, {}, state, {}), None, this, this))
 
     def num_available(self) -> int:
@@ -124,14 +123,3 @@ class _Attempt:
         (mean,) = parameters_to_ndarrays(results[0][1].parameters)
         self.result.total = np.rint(mean * len(results))
         return None, {}
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logger = logging.getLogger("flwr")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
