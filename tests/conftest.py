@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -69,7 +70,12 @@ def superlink(home):
     port = env["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"]
     command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
     log = home / "superlink.log"
-    with guarded([*command, "--port", port], env, log, scratch) as process:
+    # Flower's daemon keeps the directory of the first command, which may be another app's.
+    (home / "task.py").write_text("raise ImportError('this is the task of another app')\n")
+    with contextlib.chdir(home), contextlib.ExitStack() as stack:
+        process = stack.enter_context(guarded([*command, "--port", port], env, log, scratch))
+        running = stack.pop_all()
+    with running:
         wait_for_port(int(port), process, log)
         yield env
 

@@ -21,7 +21,7 @@ def moved(app, name):
     """A copy of the example, changed as the docs say."""
     folder = Path(shutil.copytree(ROOT / "examples" / app, app)).absolute()
     subprocess.run(["git", "apply", "scaffold.patch"], cwd=folder, check=True)
-    server = folder / "server_app.py"
+    (server,) = folder.glob("*/server_app.py")
     text = server.read_text().replace("Scaffold", name)
     server.write_text(text.replace("FedProx(", "FedProx(proximal_mu=0.1, "))
     return folder
@@ -31,16 +31,17 @@ def moved(app, name):
 def in_process(capsys):
     def run(folder, rounds=10):
         sys.path.insert(0, str(folder))
+        package = next(folder.glob("*_app")).name
         torch.manual_seed(0)
         server, client = (
-            importlib.import_module(f"{side}_app").app for side in ("server", "client")
+            importlib.import_module(f"{package}.{side}_app").app for side in ("server", "client")
         )
         server(LocalGrid(client, 2), Context(1, 1, {}, RecordDict(), {"num-server-rounds": rounds}))
         return capsys.readouterr().out
 
     yield run
-    for name in ("server_app", "client_app", "task"):
-        sys.modules.pop(name, None)
+    for name in [name for name in sys.modules if re.match(r"(digits|wine|keras)_app", name)]:
+        del sys.modules[name]
 
 
 def last_accuracy(output):

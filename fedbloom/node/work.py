@@ -1,5 +1,6 @@
 """Does what a job asks: on a simulated node, or at a site."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ Outcome = tuple[Report, dict[str, Vector]]
 
 
 def simulated(job: Job, config: Mapping[str, Any], packed: Vector, masked: bool) -> Outcome:
+    # Ray puts the directory of the first `flwr run` in front, whose task.py may be another app's.
+    if sys.path[: len(job.import_path)] != job.import_path:
+        sys.path[:] = job.import_path + [path for path in sys.path if path not in job.import_path]
     handover.receive()
     loaded = workload.load(Settings.parse(job.settings))
     if job.kind != "query":

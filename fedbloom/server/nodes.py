@@ -1,6 +1,7 @@
 """Talks to the nodes: waits for them, never sends to a busy one, and reads replies in order."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -40,7 +41,11 @@ class Nodes:
         self._working: dict[str, int] = {}  # an unanswered message's id -> its node
 
     def job(self, **fields: object) -> Job:
-        known = {"settings": self.settings.values(), "folder": self.folder}
+        known = {
+            "settings": self.settings.values(),
+            "folder": self.folder,
+            "import_path": [*map(str, sys.path)],
+        }
         return Job.model_validate(known | fields)
 
     def greet(self) -> list[Report]:

@@ -69,6 +69,7 @@ class Sites(Nodes):
     def job(self, **fields: object) -> Job:
         job = super().job(**fields)
         job.data_schema = self.schema.model_dump() if self.schema else None
+        job.import_path = []
         job.settings |= {"dataset": SITES, "test-data": "", "data-dir": ""}
         return job
 

@@ -2,7 +2,7 @@ import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from task import make_loader, make_model, train
+from digits_app.task import make_loader, make_model, train
 
 app = ClientApp()
 

@@ -2,7 +2,7 @@ from flwr.app import ArrayRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from task import accuracy, make_model
+from digits_app.task import accuracy, make_model
 
 app = ServerApp()
 

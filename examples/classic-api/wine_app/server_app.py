@@ -3,7 +3,7 @@ from flwr.server import ServerAppComponents, ServerConfig
 from flwr.server.strategy import FedAvg
 from flwr.serverapp import ServerApp
 
-from task import make_model, set_weights, test
+from wine_app.task import make_model, set_weights, test
 
 
 def evaluate(server_round, arrays, config):

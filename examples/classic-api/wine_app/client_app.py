@@ -3,7 +3,7 @@ from flwr.app import Context
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 
-from task import get_weights, make_loader, make_model, set_weights, train
+from wine_app.task import get_weights, make_loader, make_model, set_weights, train
 
 
 class WineClient(NumPyClient):
