@@ -1,6 +1,7 @@
 """What sites and their server do, with the kit's own files but in one process."""
 
 import copy
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -214,3 +215,13 @@ def test_a_kit_of_format_1_is_read():
         True,
     )
     assert site.settings({}).ignore_columns == ["name", "day"]
+
+
+@pytest.mark.parametrize("options", [[], ["--secure-aggregation"]])
+def test_private_sites_send_no_loss_and_no_statistics(init, options):
+    init("--dp-clip-norm", 1, "--dp-noise-multiplier", 1, "--fraction-train", 0.7, *options)
+    rows = []
+    _, replies = deploy(lambda event: rows.extend([event["row"]] if "row" in event else []))
+    assert [set(row) for row in rows] == [{"round", "epsilon", "seconds"}] * 3
+    assert "moments" not in str(replies)
+    assert set(re.findall(r'"loss_sum":([^,]+)', str(replies))) == {"0.0"}
