@@ -79,8 +79,7 @@ def _listing(path: Path, settings: Settings, schema: Schema, problems: Problems)
     if not path.exists():
         raise DataError(f"There is no file or folder {path}.")
     if not schema.images or path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        plain = settings.replace(client_column="", partition="iid")
-        return tables.read(path, plain, problems, schema.features, labelled=False)
+        return tables.read(path, settings, problems, schema.features, labelled=False)
     if not (files := folders.files_under(path) if path.is_dir() else [path]):
         raise DataError(f"{path} holds no images.")
     return Listing(str(path), [str(file) for file in files], [], folders.image_files(files))

@@ -212,7 +212,8 @@ class Settings(BaseModel):
             raise ValueError(f"{unused[0]} is for your own files, but dataset is {self.dataset}.")
         if (self.partition == "natural") != bool(self.client_column) and ":" not in self.partition:
             raise ValueError("partition = 'natural' and client-column go together. Set both.")
-        if self.secure_aggregation and not self.private and self.cohort_size(self.num_clients) < 2:
+        cohort = cohort_size(self.fraction_train, self.num_clients)
+        if self.secure_aggregation and not self.private and cohort < 2:
             raise ValueError("secure-aggregation needs two or more clients a round.")
         return self
 
@@ -246,9 +247,6 @@ class Settings(BaseModel):
         """How many nodes simulate the clients. Masks are between nodes, so those need several."""
         return max(workers, min(self.num_clients, 8) if self.secure_aggregation else 1)
 
-    def cohort_size(self, clients: int) -> int:
-        return max(1, int(round(self.fraction_train * clients, 6)))
-
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Raises a one-line `SettingsError` for what is wrong."""
@@ -269,6 +267,10 @@ class Settings(BaseModel):
 
 
 DEFAULTS: dict[str, Any] = {str(f.alias): f.default for f in Settings.model_fields.values()}
+
+
+def cohort_size(fraction: float, clients: int) -> int:
+    return max(1, int(round(fraction * clients, 6)))
 
 
 def by_name(values: Mapping[str, Any]) -> dict[str, Any]:

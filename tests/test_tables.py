@@ -83,6 +83,9 @@ def test_the_natural_partition_makes_a_client_of_each_site():
     task = load("t.csv", partition="natural", client_column="site", test_fraction=0)
     assert (task.schema.clients, task.schema.features) == (("site2", "site10"), ("length", "mass"))
     assert [sorted(set(held.tolist())) for held in task.survey().labels] == [[1, 2], [0]]
+    write("test.csv", [HEADER, *ROWS[:3]])  # it needs no site column
+    apart = load("t.csv", partition="natural", client_column="site", test_data="test.csv")
+    assert len(apart.test_data()) == 3
     with pytest.raises(SettingsError, match="the partition makes 2"):
         load("t.csv", partition="natural", client_column="site", num_clients=3)
 

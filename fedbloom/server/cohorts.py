@@ -3,13 +3,13 @@
 import heapq
 from collections.abc import Mapping
 
-from fedbloom.settings import Settings
+from fedbloom.settings import Settings, cohort_size
 from fedbloom.tasks import seeds
 from fedbloom.wire import Vector
 
 
 def sample(eligible: Vector, fraction: float, seed: int, purpose: str, round_: int) -> list[int]:
-    size = min(len(eligible), max(1, int(round(fraction * len(eligible), 6))))
+    size = min(len(eligible), cohort_size(fraction, len(eligible)))
     chosen = seeds.generator(seed, purpose, round_).choice(eligible, size, replace=False)
     return sorted(chosen.tolist())
 

@@ -109,9 +109,8 @@ class Nodes:
                 replies = [m for m in pulled if m.metadata.reply_to_message_id == message_id]
                 if replies or (waited := time.monotonic() - started) > seconds:
                     break
-                time.sleep(
-                    max(self.poll_interval, min(waited / 100, 0.5))
-                )  # polls take CPU from workers
+                # Less often in a long round, since polls take CPU from the workers.
+                time.sleep(max(self.poll_interval, min(waited / 100, 0.5)))
             if replies:
                 del self._working[message_id]
             yield replies.pop() if replies else None
@@ -123,7 +122,7 @@ class Nodes:
         # Flower keeps a dead worker in its pool, where it would fail most later messages.
         raise EngineError(f"One of the engine's workers died: {' '.join(reason.split())[:300]}")
 
-    def on_fatal(self, node: int, report: Report) -> str:
+    def on_fatal(self, report: Report) -> str:
         raise FedbloomError(f"A node cannot go on: {report.fatal}")
 
     def name(self, client: int) -> str:
@@ -144,5 +143,5 @@ class Nodes:
         if report.out_of_range:
             raise DivergedError(report.fatal)
         if report.fatal:
-            return Answer(node, failure=self.on_fatal(node, report))
+            return Answer(node, failure=self.on_fatal(report))
         return Answer(node, report, arrays)

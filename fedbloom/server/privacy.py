@@ -25,7 +25,8 @@ def check_algorithm(strategy: FedAvg) -> None:
 
 
 def check_model(workload: Workload) -> None:
-    if buffers := [name for name, t in workload.exchanged().items() if not t.requires_grad]:
+    flags = zip(workload.exchanged(), workload.trainable(), strict=True)
+    if buffers := [name for name, flag in flags if flag == "0"]:
         raise SettingsError(
             f"Differential privacy cannot cover the buffer {buffers[0]}, which would escape "
             "clipping. Use GroupNorm in place of BatchNorm, or freeze the model."
@@ -52,9 +53,8 @@ class Accountant:
             return dp.SelfComposedDpEvent(sampled, rounds)
 
         self._delta, self._compute = settings.dp_delta, dp.rdp.compute_epsilon
-        with quiet(
-            "absl"
-        ):  # it warns of each order that it leaves out, which keeps the bound valid
+        # It warns of each order that it leaves out, which keeps the bound valid.
+        with quiet("absl"):
             self.multiplier: float = settings.dp_noise_multiplier or dp.calibrate_dp_mechanism(
                 dp.rdp.RdpAccountant,
                 lambda multiplier: event(multiplier, settings.num_server_rounds),

@@ -1,6 +1,5 @@
 """Adds the nodes' vectors with Flower's SecAgg+, so that the server sees only their sum."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -18,6 +17,7 @@ from fedbloom.fixed_point import LIMIT
 from fedbloom.jobs import Job
 from fedbloom.server.nodes import Answer, Nodes
 from fedbloom.server.quiet import quiet
+from fedbloom.strategies.quorum import Quorum
 from fedbloom.wire import Config, Vector
 
 _MASKING_STAGE = 2  # after two stages that exchange keys
@@ -31,7 +31,7 @@ class SecureSum:
 
 def threshold(nodes: int, quorum: float) -> int:
     """How many nodes must stay. With less than a majority, the server could unmask one."""
-    return max(2, nodes // 2 + 1, math.ceil(round(quorum * nodes, 9)))
+    return max(2, nodes // 2 + 1, Quorum(quorum).needed(nodes))
 
 
 def add(

@@ -16,6 +16,7 @@ from fedbloom.runs.folder import RunFolder
 from fedbloom.server import secure
 from fedbloom.server.nodes import Answer, Nodes
 from fedbloom.settings import SITES, Settings
+from fedbloom.strategies.quorum import Quorum
 from fedbloom.tasks import sites
 from fedbloom.tasks.data import own
 from fedbloom.tasks.data.examples import Schema, checksum
@@ -92,7 +93,7 @@ class Sites(Nodes):
         return agreement, workload
 
     def assign(self, costs: Mapping[int, float]) -> dict[int, list[int]]:
-        needed = max(1, math.ceil(round(self.settings.quorum * len(costs), 9)))
+        needed = Quorum(self.settings.quorum).needed(len(costs))
         if self.settings.secure_aggregation:
             needed = secure.threshold(len(costs), self.settings.quorum)
         ready = self.wait_for(list(costs), min(needed, len(costs)))
@@ -124,7 +125,7 @@ class Sites(Nodes):
     def on_error(self, reason: str) -> str:
         return f"its node went offline or failed ({' '.join(reason.split())[:200]})"
 
-    def on_fatal(self, node: int, report: Report) -> str:
+    def on_fatal(self, report: Report) -> str:
         return report.fatal
 
     def _jobs(self, kind: str) -> dict[int, Job]:

@@ -67,9 +67,9 @@ def assign(
             named("ignore-columns", name)
     label = pick("label-column", settings.label_column, LABELS) if labelled else None
     path = None if features else pick("path-column", settings.path_column, PATHS)
+    if features is not None:  # data to test or to classify, which needs no clients
+        return Columns(label, path, None, [named("a feature", name) for name in features])
     client = pick("client-column", settings.client_column, ())
-    if features is not None:
-        return Columns(label, path, client, [named("a feature", name) for name in features])
     rest = [i for i in range(len(header)) if i not in {label, path, client, *ignored}]
     rest = [i for i in rest if not _INDEX.fullmatch(keys[i])]
     return Columns(

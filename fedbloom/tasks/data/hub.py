@@ -38,11 +38,8 @@ def read(name: str, settings: Settings, problems: Problems) -> tuple[Listing, Li
     train = _listing(found["train"], f"hf:{name}, train", settings, None, problems)
     for split in ("test", "validation"):
         if split in found:
-            where, plain = (
-                f"hf:{name}, {split}",
-                settings.replace(client_column="", partition="iid"),
-            )
-            return train, _listing(found[split], where, plain, train.features, problems)
+            where = f"hf:{name}, {split}"
+            return train, _listing(found[split], where, settings, train.features, problems)
     return train, None
 
 

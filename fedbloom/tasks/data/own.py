@@ -17,8 +17,7 @@ def load(settings: Settings, size: cache.Size) -> Data:
     problems = Problems()
     listed, listed_test = read(settings.dataset, settings, problems)
     if settings.test_data:
-        plain = settings.replace(client_column="", partition="iid")
-        first, second = read(settings.test_data, plain, problems, listed.features)
+        first, second = read(settings.test_data, settings, problems, listed.features)
         listed_test = second or first
     classes = tuple(map(labels.clean, settings.classes)) or labels.classes_of(listed, problems)
     numbers = labels.number(listed, classes, "is not among classes", problems)
