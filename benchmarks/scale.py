@@ -17,7 +17,8 @@ from PIL import Image
 from torch.utils.data import Subset
 
 from fedbloom import Task, simulation
-from fedbloom.settings import Settings, read_toml
+from fedbloom.config import read_toml
+from fedbloom.settings import Settings
 from fedbloom.tasks.classification import Classification
 
 DEVICE = read_toml(Path(__file__).parent / "workloads/device.toml")

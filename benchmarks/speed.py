@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 from fedbloom import simulate
+from fedbloom.config import read_toml
 from fedbloom.engines import superlink
-from fedbloom.settings import Settings, read_toml
+from fedbloom.settings import Settings
 from fedbloom.tasks import workload
 
 HERE = Path(__file__).resolve().parent

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fedbloom import references
+from fedbloom.config import anchored
 from fedbloom.engines import cluster, flower
 from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import DivergedError, FedbloomError, SettingsError, nearest
@@ -18,7 +19,6 @@ from fedbloom.runs.folder import Row, RunFolder
 from fedbloom.runs.progress import Display, Listener
 from fedbloom.server import experiment
 from fedbloom.server.preparation import prepared
-from fedbloom.settings import anchored
 from fedbloom.tasks import seeds, workload
 
 _ENGINES = ("local", "flower")

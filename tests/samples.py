@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fedbloom.settings import Settings, anchored
+from fedbloom.config import anchored
+from fedbloom.settings import Settings
 from fedbloom.tasks.classification import Classification
 
 KINDS = ["bird", "cat", "dog"]

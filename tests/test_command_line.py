@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import fedbloom
+from fedbloom.config import anchored
 from fedbloom.errors import SettingsError
-from fedbloom.settings import Settings, anchored
+from fedbloom.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fedbloom.comparison.plan import Plan
-from fedbloom.settings import read_toml
+from fedbloom.config import read_toml
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 

@@ -13,6 +13,7 @@ from PIL import Image
 from samples import POOLED, SITE_KINDS, image_folder, site_tables, write
 
 from fedbloom import simulate
+from fedbloom.config import anchored, read_toml
 from fedbloom.deploy import keys
 from fedbloom.deploy.kit import ServerFile, SiteFile
 from fedbloom.engines.local import LocalGrid
@@ -20,7 +21,6 @@ from fedbloom.errors import DataError, QuorumError
 from fedbloom.node.app import app
 from fedbloom.runs.folder import RunFolder
 from fedbloom.server import experiment
-from fedbloom.settings import anchored, read_toml
 
 
 class Recorded(LocalGrid):

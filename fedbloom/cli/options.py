@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fedbloom.config import anchored, read_toml
 from fedbloom.errors import SettingsError, nearest
-from fedbloom.settings import DEFAULTS, Settings, anchored, read_toml
+from fedbloom.settings import DEFAULTS, Settings
 
 
 class Parser(argparse.ArgumentParser):

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedbloom.cli import options
+from fedbloom.config import read_toml
 from fedbloom.errors import SettingsError
-from fedbloom.settings import by_name, read_toml
+from fedbloom.settings import by_name
 
 
 def add_to(commands: options.Commands) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fedbloom.config import anchored
 from fedbloom.errors import SettingsError
-from fedbloom.settings import ALGORITHMS, DEFAULTS, Settings, anchored
+from fedbloom.settings import ALGORITHMS, DEFAULTS, Settings
 
 
 @dataclass(frozen=True)

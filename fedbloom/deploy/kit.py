@@ -11,10 +11,11 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedbloom import __version__
+from fedbloom.config import anchored, read_toml
 from fedbloom.deploy import keys
 from fedbloom.errors import SettingsError, nearest
 from fedbloom.node.site import OWN_SETTINGS, Site
-from fedbloom.settings import NOT_AT_SITES, SITES, Settings, anchored, read_toml
+from fedbloom.settings import NOT_AT_SITES, SITES, Settings
 
 FORMAT = 1
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]

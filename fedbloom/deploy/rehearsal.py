@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from fedbloom.config import anchored, read_toml
 from fedbloom.deploy import keys, server
 from fedbloom.deploy.kit import ServerFile, SiteFile
 from fedbloom.engines.guard import guarded
 from fedbloom.engines.superlink import free_port
 from fedbloom.errors import FedbloomError, SettingsError
 from fedbloom.runs.progress import Listener
-from fedbloom.settings import anchored, read_toml
 
 
 def rehearse(kit: Path, given: Mapping[str, Any], listener: Listener) -> None:

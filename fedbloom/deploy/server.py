@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedbloom import handover
+from fedbloom.config import anchored, read_toml
 from fedbloom.deploy import keys, proxy
 from fedbloom.deploy.kit import ServerFile
 from fedbloom.engines import bundle, flower, superlink
@@ -19,7 +20,7 @@ from fedbloom.errors import EngineError, FedbloomError, SettingsError
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
 from fedbloom.server import preparation, sites
-from fedbloom.settings import SITES, anchored, read_toml
+from fedbloom.settings import SITES
 
 
 def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder:

@@ -13,12 +13,12 @@ from pathlib import Path
 import tomli_w
 from filelock import FileLock, Timeout
 
+from fedbloom.config import read_toml
 from fedbloom.deploy import keys, proxy
 from fedbloom.deploy.kit import SiteFile, versions
 from fedbloom.engines import superlink
 from fedbloom.engines.guard import guarded
 from fedbloom.errors import FedbloomError, SettingsError, one_line
-from fedbloom.settings import read_toml
 
 Say = Callable[[str], None]
 

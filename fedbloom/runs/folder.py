@@ -17,8 +17,9 @@ from typing import IO, Any, Self, TypeAlias
 
 from filelock import FileLock, Timeout
 
+from fedbloom.config import anchored, read_toml
 from fedbloom.errors import RunFolderError
-from fedbloom.settings import Settings, anchored, read_toml
+from fedbloom.settings import Settings
 
 Row: TypeAlias = dict[str, Any]
 COLUMNS = ("round", "train-loss", "test-loss", "accuracy", "macro-f1", "clients", "seconds")

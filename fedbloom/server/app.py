@@ -9,12 +9,12 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedbloom import handover
+from fedbloom.config import anchored
 from fedbloom.errors import EngineError, FedbloomError
 from fedbloom.runs import progress
 from fedbloom.runs.folder import RunFolder
 from fedbloom.server import experiment
 from fedbloom.server.preparation import prepared
-from fedbloom.settings import anchored
 
 app = ServerApp()
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from fedbloom.algorithms import strategy_for
 from fedbloom.clients.rule import RULES
+from fedbloom.config import anchored
 from fedbloom.errors import RunFolderError, SettingsError
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import RunFolder
 from fedbloom.server import privacy
-from fedbloom.settings import DEFAULTS, Settings, anchored
+from fedbloom.settings import DEFAULTS, Settings
 from fedbloom.tasks import workload as workloads
 from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.trial import trial

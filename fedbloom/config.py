@@ -1,0 +1,47 @@
+"""Settings as users give them: in TOML files, and with relative paths."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedbloom.errors import SettingsError, nearest
+from fedbloom.settings import DATASETS, HUB, SITES, by_name
+
+_PATHS = ("dataset", "test-data", "data-dir", "weights", "out", "resume")
+_NOT_PATHS = {"dataset": (*DATASETS, SITES), "weights": ("torchvision",)}
+
+
+def anchored(values: Mapping[str, Any], base: Path | None) -> dict[str, Any]:
+    """Make the paths in `values` absolute. Without a `base`, a relative one is refused."""
+    named = by_name(values)
+    for name in _PATHS:
+        value = named.get(name)
+        if not value or not isinstance(value, str) or value in _NOT_PATHS.get(name, ()):
+            continue
+        prefix = HUB if value.startswith(HUB) else ""
+        path = Path(value.removeprefix(prefix)).expanduser()
+        found = (base / path).exists() if base else path.is_absolute()
+        if prefix and not found:
+            continue  # a name on the hub
+        if name == "dataset" and not found and re.fullmatch(r"[\w-]+", value):
+            advice = nearest(value, DATASETS)
+            raise SettingsError(f"dataset {value!r} is no known name, file or folder. {advice}")
+        if base is None and not path.is_absolute():
+            raise SettingsError(
+                f"{name} is the relative path {value!r}, but `flwr run` does not tell the app "
+                "your directory. Give an absolute path, or use `fedbloom run`."
+            )
+        named[name] = prefix + os.path.normpath(base / path if base else path)
+    return named
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise SettingsError(f"{path} is not TOML in UTF-8: {error}.") from None
