@@ -28,7 +28,7 @@ class DivergedError(FedbloomError):
     """Training blew up."""
 
     def __init__(self, message: str) -> None:
-        advice = "Try a smaller learning-rate or server-learning-rate, or set max-grad-norm."
+        advice = "Try a smaller learning-rate or server-learning-rate, or a tighter max-grad-norm."
         super().__init__(message if advice in message else f"{message} {advice}")
 
 
@@ -43,6 +43,8 @@ class EngineError(FedbloomError):
 def nearest(word: str, known: Iterable[str]) -> str:
     """Suggest the known word that was probably meant, or list them all."""
     known = list(known)
+    if word.lstrip("-") == "lr":
+        word = word.replace("lr", "learning-rate")
     if close := get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"

@@ -1,6 +1,7 @@
 """Finds the user's own code: by `module:attr`, or as an object that was handed to `simulate`."""
 
 import pkgutil
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,11 @@ def name_of(thing: Any) -> str:
 def find(setting: str, reference: str) -> Any:
     if reference in GIVEN:
         return GIVEN[reference]
+    if re.search(r"[/\\]|^\w+\.py:", reference):
+        raise SettingsError(
+            f"{setting}: {reference!r} is a path. Write module:attr, as in mine:Thing for mine.py, "
+            "and work in that file's folder."
+        )
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:

@@ -50,7 +50,7 @@ def _table(value: Any) -> Any:
     try:
         return tomllib.loads(f"t = {{{value}}}")["t"] if isinstance(value, str) else value
     except tomllib.TOMLDecodeError:
-        raise ValueError("Write it like 'beta = 0.9, tau = 0.001'.") from None
+        raise ValueError("Write it like 'beta1 = 0.9, tau = 0.001'.") from None
 
 
 def _names(value: Any) -> Any:
@@ -84,7 +84,7 @@ class Settings(BaseModel):
     algorithm: str = _setting("fedavg", f"{', '.join(ALGORITHMS)}, or module:attr.")
     algorithm_options: Annotated[
         dict[str, bool | int | float | str | list[float]], BeforeValidator(_table)
-    ] = _setting("", "Keyword arguments for your own algorithm, as in 'beta = 0.9, tau = 0.001'.")
+    ] = _setting("", "Keyword arguments for your own algorithm, as in 'beta1 = 0.9, tau = 0.001'.")
     proximal_mu: float = _setting(0.01, "FedProx's mu.", ge=0)
     server_learning_rate: float = _setting(1.0, "Scales the server's step.", gt=0)
     server_momentum: float = _setting(0.0, "Momentum of the server's step.", ge=0, lt=1)
@@ -136,7 +136,7 @@ class Settings(BaseModel):
         0.0, "Share of a cohort that takes only a random part of its steps.", ge=0, le=1
     )
 
-    num_server_rounds: int = _setting(20, "Rounds to train. Also --rounds.", ge=1)
+    num_server_rounds: int = _setting(20, "Rounds to train. Also named rounds.", ge=1)
     local_epochs: int = _setting(5, "Passes over a client's data each round.", ge=1)
     batch_size: int = _setting(32, "Examples in a local step.", ge=1)
     learning_rate: float = _setting(0.01, "Of the local optimizer.", gt=0)
@@ -204,7 +204,7 @@ class Settings(BaseModel):
             name for name, value in names.items() if value and value not in (DEFAULTS[name], SITES)
         ]
         if self.task and given:
-            raise ValueError(f"{given[0]} has no effect on your own task. Leave one of them away.")
+            raise ValueError(f"{given[0]} has no effect on your own task. Leave one of them out.")
         if self.dataset in DATASETS and (unused := [n for n in given if n in _FOR_FILES]):
             raise ValueError(f"{unused[0]} is for your own files, but dataset is {self.dataset}.")
         if (self.partition == "natural") != bool(self.client_column) and ":" not in self.partition:
@@ -239,6 +239,22 @@ class Settings(BaseModel):
     def scaling(self) -> str:
         usual = "log" if self.private else "standard"
         return usual if self.feature_scaling == "auto" else self.feature_scaling
+
+    def idle(self) -> list[str]:
+        """Settings that were changed to no effect. No error, as runs may share one config."""
+        synthetic, own = self.dataset == "synthetic", bool(self.task)  # a Task can read any
+        used = {
+            "proximal-mu": self.algorithm == "fedprox" or self.algorithm not in ALGORITHMS,
+            "alpha": own or (self.partition in ("dirichlet", "quantity") and not synthetic),
+            "labels-per-client": own or self.partition == "labels",
+            "synthetic-alpha": own or synthetic,
+            "synthetic-beta": own or synthetic,
+            "holdout": self.fraction_evaluate,
+            "secure-range": self.secure_aggregation,
+            "dp-delta": self.private,
+        }
+        values = self.values()
+        return [name for name, read in used.items() if not read and values[name] != DEFAULTS[name]]
 
     def nodes(self, workers: int) -> int:
         """How many nodes simulate the clients. Masks are between nodes, so those need several."""
@@ -275,6 +291,8 @@ def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
     named = {}
     for key, value in values.items():
         name = "num-server-rounds" if key == "rounds" else key.replace("_", "-")
+        if name == "compare":
+            raise SettingsError("A [compare] table is for `fedbloom compare`.")
         if name not in DEFAULTS:
             raise SettingsError(f"There is no setting {key!r}. {nearest(name, DEFAULTS)}")
         if name in named:

@@ -18,7 +18,8 @@ from fedbloom.node.app import app as client_app
 from fedbloom.runs.folder import Row, RunFolder
 from fedbloom.runs.progress import Display, Listener
 from fedbloom.server import experiment
-from fedbloom.server.preparation import prepared
+from fedbloom.server.preparation import prepared, tried
+from fedbloom.settings import Settings
 from fedbloom.tasks import seeds, workload
 
 _ENGINES = ("local", "flower")
@@ -72,6 +73,15 @@ class Engine:
             if not isinstance(error, DivergedError | SettingsError):
                 error.add_note(f"Continue with: {folder.resume_command}")
             raise
+
+
+def check(values: Mapping[str, Any]) -> None:
+    """Raise what a new run with these settings would raise before round 1."""
+    try:
+        with seeds.globals_kept():
+            tried(Settings.parse(values))
+    finally:
+        workload.unload()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import pytest
 import fedbloom
 from fedbloom.config import anchored
 from fedbloom.errors import SettingsError
+from fedbloom.runs.progress import headline
 from fedbloom.settings import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -22,6 +23,9 @@ ROOT = Path(__file__).parents[1]
         ("--model lennet", "Did you mean 'lenet'?"),
         ("--partition dirichet", "Did you mean 'dirichlet'?"),
         ("--local-epoch 2", "Did you mean '--local-epochs'?"),
+        ("--lr 0.1", "Did you mean '--learning-rate'?"),
+        ("--algorithm examples/mine.py:Mine", "is a path. Write module:attr"),
+        ("--task mine.py:Mine", "is a path. Write module:attr"),
         ("--engine flwr", "Did you mean 'flower'?"),
         ("--alpha 0", "alpha cannot be '0'. It should be greater than 0."),
         ("--learning-rate nan", "learning-rate cannot be 'nan'"),
@@ -45,6 +49,23 @@ def test_a_bad_setting_gets_one_line_and_no_run(cli, options, message):
 def test_a_misspelt_setting_in_a_file_gets_the_nearest(cli):
     Path("c.toml").write_text("num_client = 3\r\n", encoding="utf-8-sig")
     assert "Did you mean 'num-clients'?" in cli("run", "c.toml")[2]
+
+
+def test_run_points_a_comparisons_file_to_compare(cli):
+    Path("c.toml").write_text("[compare]\nseeds = [0]\n")
+    assert "is for `fedbloom compare`" in cli("run", "c.toml")[2]
+
+
+def test_a_run_names_the_settings_that_it_ignores(cli):
+    command = ["run", "--rounds", 1, "--local-epochs", 1, "--proximal-mu", 1, "--alpha", 1]
+    assert "Without effect on this run: proximal-mu, alpha." in cli(*command, "--partition=iid")[1]
+    assert "Without effect" not in cli(*command, "--algorithm", "fedprox")[1]
+
+
+def test_scores_from_the_clients_are_not_shown_as_the_test_sets():
+    row = {"train-loss": 1, "client-loss": 2, "client-accuracy": 0.5}
+    assert headline(row) == "loss 1  client loss 2  client accuracy 50.0%"
+    assert headline(row | {"test-loss": 3, "accuracy": 1}) == "loss 1  test loss 3  accuracy 100.0%"
 
 
 def test_flwr_run_refuses_relative_paths():

@@ -39,6 +39,7 @@ def test_algorithms_meet_the_same_conditions_and_finished_runs_are_skipped(cli):
     assert (out.count("Already finished"), out.count("from round 2")) == (3, 1)
     status, _, err = cli(*command, "--alpha", 1, "--out", folder)
     assert (status, "alpha was 0.5" in err) == (2, True)
+    assert f"such as {folder.absolute() / 'fedavg_seed=0'}" in cli("resume", folder)[2]
     assert cli("plot", folder, "--out", "all.png")[0] == 0
     assert Path("all.png").read_bytes().startswith(b"\x89PNG")
 
@@ -61,6 +62,10 @@ def test_a_sweep_from_a_file_goes_on_past_a_diverged_run(cli):
         ("--algorithms fedavg,scafold", "Did you mean 'scaffold'"),
         ("--sweep alpha=1,0", "alpha cannot be '0'"),
         ("--sweep alpa=1", "Did you mean 'alpha'"),
+        ("--sweep model=mlp,lennet", "Did you mean 'lenet'"),
+        ("--dp-clip-norm 1 --dp-epsilon 8", "This stops scaffold"),
+        ("--algorithms fedavg scaffold", "with commas"),
+        ("--seed 1", "Did you mean '--seeds'"),
         ("--seeds 0,0", "twice"),
         ("--target 90", "target cannot be '90'"),
     ],

@@ -120,7 +120,7 @@ def test_a_budget_is_spent_by_the_last_round_and_cannot_be_extended(caplog):
     result = quick(Still, rounds=3, fraction_train=0.25, dp_clip_norm=1, dp_epsilon=2)
     assert not caplog.records
     assert 1.99 < result.history[-1]["epsilon"] <= 2
-    with pytest.raises(SettingsError, match="num-server-rounds was 3"):
+    with pytest.raises(SettingsError, match="spend dp-epsilon in 3 rounds"):
         simulate(task=Still, resume=result.folder, rounds=4)
 
 

@@ -4,6 +4,7 @@ import copy
 import re
 import shutil
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -173,6 +174,8 @@ def test_each_secret_is_in_one_folder_and_private(init, cli):
         "kit/server/server.key",
         "kit/south/node.key",
     ]
+    subprocess.run(["git", "init", "-q"], check=True)
+    assert not subprocess.check_output(["git", "status", "--porcelain", "kit"])
     assert "Put the public keys of west in" in cli("deploy", "start", "kit/server")[2]
     assert cli("deploy", "key", "kit/west")[0] == 0
     assert "remove it first" in cli("deploy", "key", "kit/west")[2]
@@ -190,6 +193,8 @@ def test_each_secret_is_in_one_folder_and_private(init, cli):
         ("--host h --sites a,Server", "none can be 'server'"),
         ("--host h --sites a", "at least 2"),
         ("--host {env.HOME} --sites a,b", "host cannot be"),
+        ("--host https://h:1 --sites a,b", "without a scheme or a port"),
+        ("--host h --sites a,b --dataset a.csv", "--dataset does not apply"),
         ("--host h --sites a,b --algorithm scafold", "Did you mean 'scaffold'"),
     ],
 )

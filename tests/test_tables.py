@@ -121,6 +121,7 @@ def test_several_faults_are_reported_with_file_line_and_cause():
         ("a,label\n1,01\n2,1\n", "line 3: '1' may be '01' or not"),
         ('path,label,note\na,x,"5 inch\nb,y,\n', "line 2: .*quote left open"),
         ("a,kind\n1,x\n", "label-column.*'a', 'kind'"),
+        ("".join(f"c{i}," for i in range(30)) + "kind\n", r"'c5', \.\.\., 'c25'.*'kind'"),
         ("a,label,class\n1,x,2\n", "both 'label' and 'class'"),
         ("a,a,label\n1,2,x\n", "2 columns named 'a'"),
         ("a;label\n1.234;x\n2.500;y\n", "line 2: '1.234' may have a decimal mark"),

@@ -20,6 +20,9 @@ class Parser(argparse.ArgumentParser):
         parsed, rest = super().parse_known_args(args, namespace)
         if flags := [word.partition("=")[0] for word in rest if word.startswith("--")]:
             known = self._option_string_actions
+            has_plural = f"{flags[0]}s" in known  # compare has --seeds in place of --seed
+            if flags[0].removeprefix("--") in DEFAULTS and not has_plural:
+                self.error(f"the setting {flags[0]} does not apply to this command")
             raise SettingsError(f"There is no option {flags[0]}. {nearest(flags[0], known)}")
         return parsed, rest
 

@@ -39,6 +39,8 @@ def add_to(commands: options.Commands) -> None:
 def _compare(args: argparse.Namespace) -> None:
     from fedbloom.comparison.plan import Plan
 
+    if args.config and not args.config.suffix and not args.config.exists():
+        raise SettingsError(f"{args.config} is no config file. Join a list with commas: A,B.")
     file = read_toml(args.config) if args.config else {}
     asked: dict[str, Any] = dict(file.pop("compare", {}))
     for name in ("algorithms", "seeds"):

@@ -19,6 +19,7 @@ def compare(
     trials, out = plan.trials(base), Path(base.get("out") or default_folder(base))
     if (out / "config.toml").exists():
         raise RunFolderError(f"{out} is a single run's folder. Choose another `out`.")
+    _check([trial for trial in trials if not (out / trial.folder).exists()])
     groups: dict[str, list[Outcome]] = {}
     for number, trial in enumerate(trials, 1):
         listener({"note": f"[{number}/{len(trials)}] {trial.group}, seed {trial.settings['seed']}"})
@@ -36,6 +37,16 @@ def compare(
     plots.overlay(out / "compare.png", curves, lambda text: listener({"note": text}))
     listener({"summary": f"\n{table.markdown()}\nTable and plot: {out}"})
     return out
+
+
+def _check(trials: list[Trial]) -> None:
+    """Try a run of each group, so that a fault in the last does not show hours later."""
+    for trial in {trial.group: trial for trial in trials}.values():
+        try:
+            simulation.check(trial.settings)
+        except SettingsError as error:
+            error.add_note(f"This stops {trial.group}, so nothing was run.")
+            raise
 
 
 def _outcome(

@@ -19,6 +19,8 @@ from fedbloom.settings import NOT_AT_SITES, SITES, Settings
 
 FORMAT = 1
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+_NAME_FORM = "Use up to 64 letters and digits, with - or _ after the first"
+_HOST_FORM = "Give a name or an address alone, without a scheme or a port"
 
 _SITE_README = """The site {name}'s part of a fedbloom deployment. Keep node.key secret.
 
@@ -61,8 +63,11 @@ class _File(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             fault = error.errors()[0]
+            name = fault["loc"][0]
             given = "" if fault["type"] == "missing" else f" cannot be {fault['input']!r}"
-            raise SettingsError(f"{source}: {fault['loc'][0]}{given}: {fault['msg']}.") from None
+            form = _HOST_FORM if name == "host" else _NAME_FORM
+            reason = form if fault["type"] == "string_pattern_mismatch" else fault["msg"]
+            raise SettingsError(f"{source}: {name}{given}: {reason}.") from None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -161,6 +166,7 @@ def init(
 
 def _folder(path: Path, settings: Settings, config: Mapping[str, Any], readme: str) -> Path:
     path.mkdir(mode=0o700, parents=True)
+    (path / ".gitignore").write_text("*\n")  # it holds a private key
     (path / "README.txt").write_text(readme)
     (path / "config.toml").write_text(tomli_w.dumps(config), "utf-8")
     for reference in (settings.task, settings.model, settings.algorithm):

@@ -131,7 +131,9 @@ class RunFolder:
 
     def check_is_run(self) -> None:
         if not (self.path / "config.toml").is_file():
-            raise RunFolderError(f"{self.path} is not a run folder: it has no config.toml.")
+            runs = sorted(path.parent for path in self.path.glob("*/metrics.csv"))
+            reason = f"it holds runs, such as {runs[0]}" if runs else "it has no config.toml"
+            raise RunFolderError(f"{self.path} is not a run folder: {reason}.")
 
     def settings(self) -> Settings:
         self.check_is_run()

@@ -17,16 +17,13 @@ Listener: TypeAlias = Callable[[Event], None]
 
 
 def headline(row: Row) -> str:
-    shown = {
-        "loss": row.get("train-loss"),
-        "test loss": row.get("test-loss", row.get("client-loss")),
-        "accuracy": row.get("accuracy", row.get("client-accuracy")),
-        "epsilon": row.get("epsilon"),
-    }
+    tested = row.get("test-loss") is not None
+    scores = ("test-loss", "accuracy") if tested else ("client-loss", "client-accuracy")
+    names = {"train-loss": "loss"} | {c: c.replace("-", " ") for c in (*scores, "epsilon")}
     return "  ".join(
-        f"{name} {value:.1%}" if name == "accuracy" else f"{name} {value:.4g}"
-        for name, value in shown.items()
-        if value is not None
+        f"{name} {value:.1%}" if "accuracy" in name else f"{name} {value:.4g}"
+        for column, name in names.items()
+        if (value := row.get(column)) is not None
     )
 
 

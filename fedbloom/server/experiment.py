@@ -95,6 +95,8 @@ class Experiment:
         folder, history, rounds = self.folder, self.history, self.settings.num_server_rounds
         going_on = f", from round {len(history)}" if history else ""
         text = f"{outputs.title(self.settings)}{going_on}\nRun folder: {folder.path}"
+        if idle := self.settings.idle():
+            text += f"\nWithout effect on this run: {', '.join(idle)}."
         self.listener({"start": text, "done": len(history), "rounds": rounds})
         with self._writing():
             (folder.path / "summary.json").unlink(missing_ok=True)

@@ -36,12 +36,12 @@ def prepared(given: Mapping[str, Any], parent: Path) -> Iterator[RunFolder]:
         with folder.locked("owner"):
             # The engine of an owner that was killed may need a moment to end.
             with folder.locked("writer", patience=10):
-                reopen(folder, given, _tried)
+                reopen(folder, given, tried)
             yield folder
         return
     settings = Settings.parse(anchored(DEFAULTS | dict(given), None))
     RunFolder.check_unused(settings)
-    workload = _tried(settings)
+    workload = tried(settings)
     folder = RunFolder.create(settings, parent)
     with folder.locked("owner"):
         describe(folder, workload)
@@ -65,16 +65,19 @@ def reopen(
     folder: RunFolder, given: Mapping[str, Any], load: Callable[[Settings], Workload]
 ) -> None:
     if given.get("out") and Path(given["out"]).resolve() != folder.path.resolve():
-        raise SettingsError("A resumed run stays in its folder: leave `out` away.")
+        raise SettingsError("A resumed run stays in its folder: do not set `out`.")
     begun = folder.checkpoint.exists() or (folder.path / "metrics.csv").exists()
     checkpoint = Checkpoint.load(folder.checkpoint) if begun else None
     saved = folder.settings()  # after the checkpoint, which tells if a newer version wrote them
     before = (Settings.parse(checkpoint.settings) if checkpoint else saved).values()
     workload = load(saved.replace(**{**given, "out": "", "resume": ""}))
-    # Under a budget the noise was set for that many rounds.
-    free = _FREE - {"num-server-rounds"} if before["dp-epsilon"] else _FREE
+    if before["dp-epsilon"] and workload.settings.num_server_rounds != before["num-server-rounds"]:
+        raise SettingsError(
+            f"The noise was set to spend dp-epsilon in {before['num-server-rounds']} rounds, so "
+            "their number cannot change. Start a new run."
+        )
     for name, value in workload.settings.values().items():
-        if name not in free and value != before[name]:
+        if name not in _FREE and value != before[name]:
             raise SettingsError(
                 f"{name} was {before[name]!r} and cannot become {value!r} in a resumed run, as "
                 "that would change the maths. Start a new run."
@@ -111,7 +114,7 @@ def check_workload(workload: Workload) -> None:
         raise SettingsError("patience needs test data or fraction-evaluate, and evaluate-every.")
 
 
-def _tried(settings: Settings) -> Workload:
+def tried(settings: Settings) -> Workload:
     check_algorithm(settings)
     workload = workloads.load(settings)
     check_workload(workload)

@@ -24,7 +24,7 @@ class Synthetic(BuiltInTask):
 
     def __init__(self, settings: Settings) -> None:
         if settings.partition != "dirichlet":
-            raise SettingsError("The synthetic data makes its own clients: leave partition away.")
+            raise SettingsError("The synthetic data makes its own clients: do not set partition.")
         if settings.model == "auto":
             settings = settings.replace(model="logistic")
         classes = tuple(map(str, range(_CLASSES)))

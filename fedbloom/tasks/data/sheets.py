@@ -61,8 +61,9 @@ def read(
             widest = max(widest, len(keys))
     if not tops:
         raise DataError(f"{path} is empty.")
-    first = ", ".join(map(repr, max(tops, key=len)[:12]))[:300]
-    raise DataError(f"{path}: {advice} Its first row has {first}.")
+    cells = [repr(cell)[:40] for cell in max(tops, key=len)]
+    shown = cells if len(cells) <= 12 else [*cells[:6], "...", *cells[-6:]]  # labels come last
+    raise DataError(f"{path}: {advice} Its first row has {', '.join(shown)}.")
 
 
 def _rows(
