@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from fedbloom import simulate
 from fedbloom.comparison.plan import Plan
 from fedbloom.config import read_toml
 
@@ -39,3 +40,17 @@ def test_unequal_steps_mislead_fedavg_and_fedprox_but_hardly_fednova_and_not_sca
         np.linalg.norm(expected["fednova"] - q.OPTIMUM)
         < np.linalg.norm(expected["fedavg"] - q.OPTIMUM) / 10
     )
+
+
+def test_the_synthetic_experiment_trains_as_the_data_set_does_and_reports_the_training_loss():
+    sys.path.append(str(EXPERIMENTS))
+    task = importlib.import_module("synthetic").OnTrainingExamples()
+    shared = {"algorithm": "fedprox", "num_clients": 3, "rounds": 2, "local_epochs": 1}
+    wrapped = simulate(task=task, max_grad_norm=0, **shared)
+    built_in = simulate(dataset="synthetic", max_grad_norm=0, **shared)
+    torch.testing.assert_close(wrapped.state_dict, built_in.state_dict, rtol=0, atol=0)
+
+    weight, bias = built_in.state_dict.values()
+    examples = [example for client in range(3) for example in task.train_data(client)]
+    losses = [-(weight @ x + bias).log_softmax(0)[y].item() for x, y in examples]
+    assert wrapped.history[-1]["test-loss"] == pytest.approx(np.mean(losses), rel=1e-5)
