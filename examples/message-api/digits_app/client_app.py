@@ -11,7 +11,7 @@ app = ClientApp()
 def fit(message: Message, context: Context) -> Message:
     model, loader = make_model(), make_loader(context.node_config)
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     loss = train(model, optimizer, loader)
     metrics = MetricRecord({"num-examples": len(loader.dataset), "loss": loss})
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
