@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -69,7 +70,9 @@ def test_a_hanging_client_is_left_out_and_ctrl_c_stops_everything(survivors, cli
     command = "fedbloom run --task slow:Slow --engine flower --algorithm scaffold --out run"
     options = ["--rounds", "100000", "--round-timeout", "3"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*command.split(), *options], **pipes) as process:
+    # Tests that a script starts in the background inherit an ignored SIGINT.
+    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([*command.split(), *options], preexec_fn=hear, **pipes) as process:
         try:
             assert any(line.startswith("round 3/") for line in process.stdout)
             listening = {
