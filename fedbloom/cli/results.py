@@ -68,7 +68,7 @@ def _plot(args: argparse.Namespace) -> None:
         raise SettingsError(f"--out must end in .png, .pdf or .svg, not {args.out.name!r}.")
     runs = []
     for folder in args.folders:
-        runs += sorted(path.parent for path in folder.glob("*/metrics.csv")) or [folder]
+        runs += RunFolder(folder).inner_runs() or [folder]
     names = [run.resolve().name for run in runs]
     names = names if len(set(names)) == len(names) else [str(run) for run in runs]
     groups = {name: [RunFolder(run).history()] for name, run in zip(names, runs, strict=True)}

@@ -129,9 +129,13 @@ class RunFolder:
         with (self.path / "run.log").open("a", encoding="utf-8") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
+    def inner_runs(self) -> list[Path]:
+        """The runs directly below this folder, as in a comparison's."""
+        return sorted(path.parent for path in self.path.glob("*/metrics.csv"))
+
     def check_is_run(self) -> None:
         if not (self.path / "config.toml").is_file():
-            runs = sorted(path.parent for path in self.path.glob("*/metrics.csv"))
+            runs = self.inner_runs()
             reason = f"it holds runs, such as {runs[0]}" if runs else "it has no config.toml"
             raise RunFolderError(f"{self.path} is not a run folder: {reason}.")
 
