@@ -20,6 +20,10 @@ class ProtocolError(FedbloomError):
     """The server and a client do not run the same algorithm."""
 
 
+class RefusalError(FedbloomError):
+    """A site will not do this. The message holds nothing of its data, so it is passed on."""
+
+
 class QuorumError(FedbloomError):
     """Too few clients gave a usable reply."""
 

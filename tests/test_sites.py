@@ -11,7 +11,7 @@ import pytest
 import torch
 from federations import Blobs, blobs, distance
 from PIL import Image
-from samples import POOLED, SITE_KINDS, image_folder, site_tables, write
+from samples import POOLED, SITE_KINDS, image_folder, site_tables, table_rows, write
 
 from fedbloom import simulate
 from fedbloom.config import anchored, read_toml
@@ -22,6 +22,7 @@ from fedbloom.errors import DataError, QuorumError
 from fedbloom.node.app import app
 from fedbloom.runs.folder import RunFolder
 from fedbloom.server import experiment
+from fedbloom.tasks import sites
 
 
 class Recorded(LocalGrid):
@@ -137,6 +138,59 @@ def test_a_site_takes_no_path_from_the_server(init):
     )
     assert "/etc" not in told.to_toml()
     assert not told.debug
+
+
+def with_names(init, *options):
+    """Each site's table also has two columns that its folder says to ignore."""
+    for seed, site in enumerate("ab"):
+        rows = [[f"Patient {i % 5}", str(1950 + i), *r] for i, r in enumerate(table_rows(30, seed))]
+        write(f"{site}.csv", [["name", "born", "length", "mass", "label"], *rows])
+    init("--ignore-columns", "name,born", *options, sites="a=a.csv,b=b.csv")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"label-column": "name", "feature-scaling": "none", "ignore-columns": "label"},
+        {"ignore-columns": "name"},
+        {"path-column": "name"},
+        {"classes": ""},
+        {"encoding": "utf-16"},
+        {"decimal": ","},
+        {"task": "test_sites:AtSites", "ignore-columns": "", "classes": ""},
+    ],
+)
+def test_the_server_cannot_choose_what_a_site_reads(init, changes):
+    with_names(init, "--secure-aggregation", "--classes", "bird,cat,dog")
+    with pytest.raises(
+        DataError, match=r"a: The server sets \S+ to .* this site's folder does not"
+    ):
+        deploy(**changes)
+    assert "The server sets" in Path("kit/a/state/site.log").read_text()
+    kept = [path.read_bytes() for path in Path("kit/server").rglob("*") if path.is_file()]
+    assert not any(b"Patient" in content for content in kept)
+
+
+@pytest.mark.parametrize(
+    "forged", [{"features": ("born", "mass")}, {"classes": ("bird", "cat", "dog", "Patient 1")}]
+)
+def test_nor_can_it_through_the_agreed_schema(init, forged, monkeypatch):
+    with_names(init, "--classes", "bird,cat,dog")
+    agree = sites.agree
+    monkeypatch.setattr(sites, "agree", lambda *args: agree(*args).but(**forged))
+    with pytest.raises(DataError, match="a: The server names other"):
+        deploy()
+
+
+def test_a_sites_own_label_column_holds_whatever_the_server_says(init):
+    with_names(init)
+    for path in Path("kit").glob("*/site.toml"):
+        path.write_text(
+            path.read_text().replace("[settings]", '[settings]\nlabel-column = "label"')
+        )
+    _, replies = deploy(**{"label-column": "name"})
+    assert '"bird"' in str(replies)
+    assert "Patient" not in str(replies)
 
 
 def test_a_site_that_insists_sends_nothing_unmasked(init):

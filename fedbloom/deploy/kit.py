@@ -113,6 +113,7 @@ class SiteFile(_File):
         return anchored(own, folder) | {
             "client-id": self.client_id,
             "data": str(folder / Path(self.data).expanduser()),
+            "plan": str(folder / "config.toml"),
             "state": str(folder / "state"),
             "require-secure-aggregation": self.require_secure_aggregation,
         }

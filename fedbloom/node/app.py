@@ -12,10 +12,10 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedbloom import jobs
-from fedbloom.errors import one_line
+from fedbloom.errors import RefusalError, one_line
 from fedbloom.fixed_point import OutOfRangeError
 from fedbloom.jobs import Job, Report
-from fedbloom.node.site import RefusalError, Site
+from fedbloom.node.site import Site
 from fedbloom.wire import Config, Vector
 
 

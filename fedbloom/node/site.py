@@ -9,19 +9,18 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from fedbloom.errors import FedbloomError
+from fedbloom.config import read_toml
+from fedbloom.errors import FedbloomError, RefusalError
 from fedbloom.jobs import Job
-from fedbloom.settings import DEFAULTS, SITES, Settings
+from fedbloom.settings import DEFAULTS, SITES, Settings, by_name
 
 # What a site may set for itself, since it depends on its files and its machine.
 OWN_SETTINGS = (
     *("path-column", "label-column", "ignore-columns", "encoding", "decimal"),
     *("data-dir", "weights", "device", "threads"),
 )
-
-
-class RefusalError(FedbloomError):
-    """Its message holds nothing of the data, so the site passes it on."""
+# What decides which of a site's data is read. Only the site's own folder can say these.
+_READING = (*OWN_SETTINGS[:5], "client-column", "classes", "task")
 
 
 class Site(BaseModel):
@@ -31,11 +30,12 @@ class Site(BaseModel):
 
     client_id: int
     data: str
+    plan: Path  # the config.toml in the site's folder
     state: Path  # a folder for the client's state, the decoded images and the log
     require_secure_aggregation: bool = False
 
     def settings(self, servers: dict[str, Any]) -> Settings:
-        """The server's settings, but no path or device of its choosing."""
+        """The server's settings, but no column, path or device of its choosing."""
         fixed = {name: DEFAULTS[name] for name in ("test-data", "out", "resume", "device", "debug")}
         fixed |= {"dataset": SITES, "data-dir": str(self.state)}
         own = {k: v for k, v in (self.model_extra or {}).items() if k in OWN_SETTINGS}
@@ -43,7 +43,16 @@ class Site(BaseModel):
             raise RefusalError("The run starts from a file of weights: set weights in site.toml.")
         if not servers.get("weights"):
             own.pop("weights", None)
-        return Settings.parse(servers | fixed | own)
+        settings = Settings.parse(servers | fixed | own)
+        plan = DEFAULTS | by_name(read_toml(self.plan) if self.plan.exists() else {}) | own
+        allowed = Settings.parse({name: plan[name] for name in _READING} | {"dataset": SITES})
+        for name in _READING:
+            if (asked := settings.values()[name]) != allowed.values()[name]:
+                raise RefusalError(
+                    f"The server sets {name} to {asked!r}, and this site's folder does not. That "
+                    "decides which data is read: only the site can change it, in its config.toml."
+                )
+        return settings
 
     def folder(self, job: Job) -> Path:
         if not re.fullmatch(r"[0-9a-f]{16}", job.folder):

@@ -7,10 +7,10 @@ from typing import Any
 
 from fedbloom import fixed_point, handover
 from fedbloom.algorithms import strategy_for
-from fedbloom.errors import RunFolderError, one_line
+from fedbloom.errors import RefusalError, RunFolderError, one_line
 from fedbloom.jobs import Job, Report
 from fedbloom.node.host import Host
-from fedbloom.node.site import RefusalError, Site
+from fedbloom.node.site import Site
 from fedbloom.settings import Settings
 from fedbloom.tasks import sites, workload
 from fedbloom.tasks.data import own

@@ -2,19 +2,20 @@
 
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
-from fedbloom.errors import DataError
+from fedbloom.errors import DataError, RefusalError
 from fedbloom.settings import Settings
 from fedbloom.tasks import models, workload
 from fedbloom.tasks.classification import Classification
 from fedbloom.tasks.data import labels, own
 from fedbloom.tasks.data.cache import Size
 from fedbloom.tasks.data.examples import Data, Examples, Schema
-from fedbloom.tasks.data.listing import Images, Problems
+from fedbloom.tasks.data.listing import Images, Listing, Problems
 from fedbloom.tasks.data.sheets import key
 from fedbloom.tasks.task import Task
 
@@ -33,9 +34,16 @@ def read(
 ) -> tuple[Holdings, Examples]:
     """The examples at `source`: as `schema` has them, or as they come while there is none."""
     problems = Problems()
-    listing, apart = own.read(source, settings, problems, schema.features if schema else None)
+    listing, apart = own.read(
+        source, settings, problems, schema.features if schema and test else None
+    )
     listing = apart if test and apart else listing
-    given = schema.classes if schema else tuple(map(labels.clean, settings.classes))
+    given = tuple(map(labels.clean, settings.classes))
+    if schema:
+        listing = listing if test else _in_order(listing, schema)
+        if given and given != schema.classes:
+            raise RefusalError("The server names other classes than this site's folder.")
+        given = schema.classes
     classes = given or labels.classes_of(listing, problems)
     numbers = labels.number(listing, classes, "is not among the run's classes", problems)
     if schema and schema.images != isinstance(listing.inputs, Images):
@@ -47,6 +55,17 @@ def read(
     told = () if given else classes
     shape, features = found.inputs.shape[1:], listing.features
     return Holdings(count=len(found), classes=told, shape=shape, features=features), found
+
+
+def _in_order(listing: Listing, schema: Schema) -> Listing:
+    """The server's schema can order a site's features, but never choose them."""
+    ours, theirs = list(listing.features), schema.features
+    if sorted(map(key, ours)) != sorted(map(key, theirs)):
+        raise RefusalError("The server names other columns than this site's folder lets it read.")
+    if isinstance(listing.inputs, Images):
+        return listing
+    order = [ours.index(n) if n in ours else [*map(key, ours)].index(key(n)) for n in theirs]
+    return replace(listing, inputs=listing.inputs.take(order, axis=1), features=theirs)
 
 
 def agree(sites: Mapping[str, Holdings], settings: Settings) -> Schema:
