@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
-from fedbloom.wire import Vector
+from fedbloom.core.wire import Vector
 
 KEY = "fedbloom.job"
 

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedbloom.core.wire import Vector
+from fedbloom.data import folders, pixels, tables
+from fedbloom.data.examples import Schema
+from fedbloom.data.listing import Images, Listing, Problems
 from fedbloom.errors import DataError, RunFolderError
+from fedbloom.models import named
 from fedbloom.runs.folder import RunFolder
 from fedbloom.settings import Settings
-from fedbloom.tasks import models, workload
-from fedbloom.tasks.data import folders, pixels, tables
-from fedbloom.tasks.data.examples import Schema
-from fedbloom.tasks.data.listing import Images, Listing, Problems
-from fedbloom.wire import Vector
+from fedbloom.tasks import workload
 
 _BATCH = 64
 
@@ -39,7 +40,7 @@ def load_model(run: str | Path, file: str = "model.pt") -> nn.Module:
     if settings.task:
         model = workload.own_task(settings).model()
     else:
-        model = models.build(settings.model, _schema(folder))
+        model = named.build(settings.model, _schema(folder))
     model.load_state_dict(torch.load(folder.path / file, weights_only=True))
     return model.eval()
 

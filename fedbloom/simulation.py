@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fedbloom import references
+from fedbloom import references, seeds
 from fedbloom.config import anchored
 from fedbloom.engines import cluster, flower
 from fedbloom.engines.local import LocalGrid
@@ -20,7 +20,7 @@ from fedbloom.runs.progress import Display, Listener
 from fedbloom.server import experiment
 from fedbloom.server.preparation import prepared, tried
 from fedbloom.settings import Settings
-from fedbloom.tasks import seeds, workload
+from fedbloom.tasks import workload
 
 _ENGINES = ("local", "flower")
 _CODE = ("task", "algorithm", "model", "partition")  # settings that Python can give as objects

@@ -23,9 +23,10 @@ from federations import (
 )
 from torch import nn
 
-from fedbloom import simulation, wire
+from fedbloom import simulation
 from fedbloom.clients import TorchClient, local_training
 from fedbloom.clients.state import DiskStore
+from fedbloom.core import wire
 from fedbloom.errors import QuorumError, SettingsError
 from fedbloom.runs.checkpoint import Checkpoint
 

@@ -9,9 +9,9 @@ from federations import distance, quick
 from samples import load
 
 from fedbloom.clients import dense
+from fedbloom.data.examples import Schema
+from fedbloom.models import named
 from fedbloom.settings import Settings
-from fedbloom.tasks import models
-from fedbloom.tasks.data.examples import Schema
 from fedbloom.tasks.synthetic import Synthetic
 
 
@@ -19,7 +19,7 @@ from fedbloom.tasks.synthetic import Synthetic
 @pytest.mark.parametrize("batch", [1, 7])
 def test_fused_lenet_trains_like_its_plain_layers(shape, batch):
     torch.manual_seed(0)
-    plain = models.build("lenet", Schema(classes=tuple("abc"), shape=shape)).double()
+    plain = named.build("lenet", Schema(classes=tuple("abc"), shape=shape)).double()
     fused = copy.deepcopy(plain)
     fused.fused = True
     images, labels = torch.rand(batch, *shape).double(), torch.arange(batch) % 3
@@ -42,8 +42,8 @@ def test_fused_lenet_trains_like_its_plain_layers(shape, batch):
 def test_the_dense_path_gives_the_same_model(model, settings, monkeypatch):
     settings = settings | {"model": model, "momentum": 0, "learning_rate": 0.1}
     # In float64, where rounding cannot tip a ReLU and so hide or fake a difference.
-    build, prepare = models.build, Schema.prepare
-    monkeypatch.setattr(models, "build", lambda *args: build(*args).double())
+    build, prepare = named.build, Schema.prepare
+    monkeypatch.setattr(named, "build", lambda *args: build(*args).double())
     monkeypatch.setattr(Schema, "prepare", lambda *args: prepare(*args).double())
     calls, train = [], dense.train
     monkeypatch.setattr(dense, "train", lambda *args: calls.append(1) or train(*args))

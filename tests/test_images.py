@@ -11,9 +11,9 @@ from federations import quick, same
 from PIL import Image
 from samples import KINDS, contents, image_folder, load, picture, table_rows, write
 
+from fedbloom.data import pixels
 from fedbloom.errors import DataError
 from fedbloom.tasks.builtin_task import crop_and_flip
-from fedbloom.tasks.data import pixels
 
 
 def test_a_folder_and_an_untidy_csv_train_to_the_same_model():

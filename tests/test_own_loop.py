@@ -9,9 +9,9 @@ from federations import ALGORITHMS, Blobs, Point, blobs, federate, strategy
 from flwr.client import NumPyClient
 from torch import nn
 
-from fedbloom import wire
 from fedbloom.clients import local_training
 from fedbloom.clients.state import DiskStore
+from fedbloom.core import wire
 from fedbloom.errors import ProtocolError
 
 OPTIMIZERS = {

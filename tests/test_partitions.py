@@ -3,10 +3,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from fedbloom.data.partitions import members, partition
 from fedbloom.errors import SettingsError
 from fedbloom.server import cohorts
 from fedbloom.settings import Settings
-from fedbloom.tasks.partitions import members, partition
 
 
 def split(labels, **settings):

@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_faults import ONE_STEP, Troubled, raises
 
-from fedbloom import fixed_point, simulation
+from fedbloom import simulation
 from fedbloom.clients.state import DiskStore
 from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import FedbloomError, QuorumError, SettingsError
+from fedbloom.privacy import fixed_point
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.server.nodes import Nodes
 

@@ -22,7 +22,7 @@ from fedbloom.errors import DataError, QuorumError
 from fedbloom.node.app import app
 from fedbloom.runs.folder import RunFolder
 from fedbloom.server import experiment
-from fedbloom.tasks import sites
+from fedbloom.tasks import consensus
 
 
 class Recorded(LocalGrid):
@@ -176,8 +176,8 @@ def test_the_server_cannot_choose_what_a_site_reads(init, changes):
 )
 def test_nor_can_it_through_the_agreed_schema(init, forged, monkeypatch):
     with_names(init, "--classes", "bird,cat,dog")
-    agree = sites.agree
-    monkeypatch.setattr(sites, "agree", lambda *args: agree(*args).but(**forged))
+    agree = consensus.agree
+    monkeypatch.setattr(consensus, "agree", lambda *args: agree(*args).but(**forged))
     with pytest.raises(DataError, match="a: The server names other"):
         deploy()
 

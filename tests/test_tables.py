@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from samples import KINDS, contents, load, table_rows, write
 
+from fedbloom.data import labels, numbers, sheets
 from fedbloom.errors import DataError, SettingsError
-from fedbloom.tasks.data import labels, numbers, sheets
 
 HEADER, ROWS = ["length", "mass", "label"], table_rows()
 COMMAS = [[cell.replace(".", ",") for cell in row] for row in ROWS]

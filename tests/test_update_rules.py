@@ -18,8 +18,8 @@ from federations import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedbloom import wire
 from fedbloom.clients import local_training
+from fedbloom.core import wire
 from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.sums import Sum
 

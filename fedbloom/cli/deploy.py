@@ -61,9 +61,9 @@ def _key(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from fedbloom.deploy import site
+    from fedbloom.deploy import supernode
 
-    if not site.check(args.folder, _say):
+    if not supernode.check(args.folder, _say):
         sys.exit(1)
 
 
@@ -81,9 +81,9 @@ def _start(args: argparse.Namespace) -> None:
             "A site takes its own settings from site.toml, and the rest from the server."
         )
     else:
-        from fedbloom.deploy import site
+        from fedbloom.deploy import supernode
 
-        site.start(args.folder, _say)
+        supernode.start(args.folder, _say)
 
 
 def _rehearse(args: argparse.Namespace) -> None:

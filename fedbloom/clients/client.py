@@ -12,12 +12,12 @@ from flwr.client import NumPyClient
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from fedbloom.clients import loop, messages, weights
+from fedbloom.clients import loop, messages, tensors
+from fedbloom.clients.hook import Fit, LocalTraining, local_training, rule_asked_for
 from fedbloom.clients.state import StateStore
-from fedbloom.clients.training import Fit, LocalTraining, local_training, rule_asked_for
+from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError
 from fedbloom.tasks import batches, metrics
-from fedbloom.wire import Config, Vector
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class TorchClient(NumPyClient):
     rule: ClassVar[str | None] = None  # if set, any other algorithm is refused
 
     def get_parameters(self, config: Config) -> list[Vector]:
-        return [weights.as_numpy(tensor).copy() for tensor in self.model.state_dict().values()]
+        return [tensors.as_numpy(tensor).copy() for tensor in self.model.state_dict().values()]
 
     def fit(self, parameters: list[Vector], config: Config) -> Fit:
         if self.rule not in (None, asked := rule_asked_for(config)):
@@ -69,7 +69,7 @@ class TorchClient(NumPyClient):
                 "This client has no test_data: give it some, or set "
                 "fraction_evaluate=0 in the strategy."
             )
-        weights.load(self.model, parameters, messages.names_in(config))
+        tensors.load(self.model, parameters, messages.names_in(config))
         tally = metrics.evaluate(self.model, self.test_data, self.loss, 4 * self.batch_size)
         scores = tally.scores()
         # A mean of the clients' F1 scores is not the federation's, so none is sent.

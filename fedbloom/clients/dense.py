@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fedbloom.clients.client import TorchClient
+from fedbloom.clients.hook import Fit, LocalTraining
 from fedbloom.clients.rule import LocalRule
-from fedbloom.clients.training import Fit, LocalTraining
 from fedbloom.tasks.batches import Batch
 
 _LARGEST_BATCH = 64  # beyond this there is little to gain, and `_norm` grows with its square

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from fedbloom.clients.rule import LocalRule
-from fedbloom.wire import Vector
+from fedbloom.core.wire import Vector
 
 
 class NormalisedUpdate(LocalRule):

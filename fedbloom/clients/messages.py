@@ -5,8 +5,8 @@ from typing import Any
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
-from fedbloom import wire
-from fedbloom.wire import Vector
+from fedbloom.core import wire
+from fedbloom.core.wire import Vector
 
 NAMES = wire.PREFIX + "names"  # in a config: the arrays' names, one a line
 

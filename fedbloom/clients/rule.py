@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedbloom import wire
 from fedbloom.clients.state import StateStore
-from fedbloom.clients.weights import Trainable
+from fedbloom.clients.tensors import Trainable
+from fedbloom.core import wire
+from fedbloom.core.wire import Vector
 from fedbloom.errors import ProtocolError
-from fedbloom.wire import Vector
 
 RULES: dict[str, type["LocalRule"]] = {}
 

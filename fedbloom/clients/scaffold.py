@@ -3,7 +3,7 @@
 import torch
 
 from fedbloom.clients.rule import LocalRule
-from fedbloom.wire import Vector
+from fedbloom.core.wire import Vector
 
 
 class ControlVariate(LocalRule):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context
 
-from fedbloom.wire import Vector
+from fedbloom.core.wire import Vector
 
 
 class StateStore(Protocol):

@@ -131,7 +131,7 @@ def init(
     given: dict[str, Any],
 ) -> None:
     """`sites` gives each site's data path, or empty text."""
-    from fedbloom.tasks.data.labels import ordered  # as the natural partition numbers its clients
+    from fedbloom.data.labels import ordered  # as the natural partition numbers its clients
 
     loopback = host in ("localhost", "::1") or re.fullmatch(r"127(\.\d+){3}", host)
     listen = host if loopback else "::" if ":" in host else "0.0.0.0"

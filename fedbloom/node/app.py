@@ -12,11 +12,11 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
 from fedbloom import jobs
+from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import RefusalError, one_line
-from fedbloom.fixed_point import OutOfRangeError
 from fedbloom.jobs import Job, Report
 from fedbloom.node.site import Site
-from fedbloom.wire import Config, Vector
+from fedbloom.privacy.fixed_point import OutOfRangeError
 
 
 class _NoSumError(Exception):

@@ -12,22 +12,23 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from fedbloom import jobs, wire
+from fedbloom import jobs, seeds
 from fedbloom.algorithms import strategy_for
-from fedbloom.clients import TorchClient, weights
+from fedbloom.clients import TorchClient, tensors
 from fedbloom.clients.dense import BuiltInClient
+from fedbloom.clients.hook import Fit
 from fedbloom.clients.messages import NAMES
 from fedbloom.clients.state import DiskStore
-from fedbloom.clients.training import Fit
+from fedbloom.core import wire
+from fedbloom.core.wire import Vector
 from fedbloom.jobs import Job, Report
 from fedbloom.settings import Settings
 from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.replies import LOST_STATE, NOT_FINITE, BadReplyError, check_parts
 from fedbloom.strategies.sums import Sum
-from fedbloom.tasks import deadline, metrics, seeds
+from fedbloom.tasks import deadline, metrics
 from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.workload import Workload
-from fedbloom.wire import Vector
 
 T = TypeVar("T")
 
@@ -44,9 +45,9 @@ class Host:
         """`describe` gives what the server is told of a client's exception."""
         self.workload, self.settings, self.job = workload, workload.settings, job
         self.states, self.describe = states, describe
-        tensors = workload.exchanged()
-        self.names = list(tensors)
-        self.model = jobs.unpack(packed, [weights.as_numpy(t) for t in tensors.values()])
+        sent = workload.exchanged()
+        self.names = list(sent)
+        self.model = jobs.unpack(packed, [tensors.as_numpy(t) for t in sent.values()])
         self.layout = Layout(workload.trainable())
         self.part_sizes = strategy_for(self.settings).part_sizes(self.model, self.layout)
         self._built_in = isinstance(workload.task, BuiltInTask) and ":" not in self.settings.model
@@ -90,7 +91,7 @@ class Host:
 
         def tally(client: int, _: threading.Event) -> metrics.Tally:
             data = workload.held_out(client)
-            weights.load(workload.model, self.model, self.names)
+            tensors.load(workload.model, self.model, self.names)
             seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
             found = workload.evaluate(data)
             if not math.isfinite(found.sums.get("mean.loss", 0)):

@@ -5,20 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedbloom import fixed_point, handover
+from fedbloom import handover
 from fedbloom.algorithms import strategy_for
+from fedbloom.core.wire import Vector
+from fedbloom.data import own
+from fedbloom.data.examples import Schema
 from fedbloom.errors import RefusalError, RunFolderError, one_line
 from fedbloom.jobs import Job, Report
 from fedbloom.node.host import Host
 from fedbloom.node.site import Site
+from fedbloom.privacy import fixed_point
 from fedbloom.settings import Settings
-from fedbloom.tasks import sites, workload
-from fedbloom.tasks.data import own
-from fedbloom.tasks.data.examples import Schema
+from fedbloom.tasks import consensus, workload
 from fedbloom.tasks.survey import survey
 from fedbloom.tasks.trial import trial
 from fedbloom.tasks.workload import Workload
-from fedbloom.wire import Vector
 
 Outcome = tuple[Report, dict[str, Vector]]
 
@@ -56,7 +57,7 @@ def at_site(
     if job.kind == "survey":
         return Report(holdings=holdings(site, settings).model_dump()), {}
     if job.kind == "moments":
-        moments = own.moments(sites.read(site.data, settings, schema)[1])
+        moments = own.moments(consensus.read(site.data, settings, schema)[1])
         return Report(), {"moments": fixed_point.to_digits(moments) if masked else moments}
 
     loaded = site_workload(site, settings, schema)
@@ -71,14 +72,14 @@ def at_site(
     return _host(Host(loaded, job, packed, folder, site.redact), config, masked)
 
 
-def holdings(site: Site, settings: Settings) -> sites.Holdings:
+def holdings(site: Site, settings: Settings) -> consensus.Holdings:
     if not settings.task:
-        return sites.read(site.data, settings, None)[0]
-    return sites.Holdings(count=site_workload(site, settings, None).survey.sizes[0])
+        return consensus.read(site.data, settings, None)[0]
+    return consensus.Holdings(count=site_workload(site, settings, None).survey.sizes[0])
 
 
 def site_workload(site: Site, settings: Settings, schema: Schema | None) -> Workload:
-    loaded = Workload(sites.task_at_site(settings, schema, site.data))
+    loaded = Workload(consensus.task_at_site(settings, schema, site.data))
     if settings.task:
         data = loaded.all_data(site.client_id)
         loaded.survey = survey(lambda _: data, 1, None)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fedbloom.core.wire import Vector
 from fedbloom.errors import RunFolderError, one_line
 from fedbloom.runs.folder import Row, replacing
-from fedbloom.wire import Vector
 
 FORMAT = 1
 _GROUPS = ("model", "best", "state", "server")

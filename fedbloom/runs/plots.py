@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fedbloom.core.wire import Vector
 from fedbloom.runs.folder import Row, replacing
-from fedbloom.wire import Vector
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a label is text, whatever dollar signs it has

@@ -3,9 +3,9 @@
 import heapq
 from collections.abc import Mapping
 
+from fedbloom import seeds
+from fedbloom.core.wire import Vector
 from fedbloom.settings import Settings, cohort_size
-from fedbloom.tasks import seeds
-from fedbloom.wire import Vector
 
 
 def sample(eligible: Vector, fraction: float, seed: int, purpose: str, round_: int) -> list[int]:

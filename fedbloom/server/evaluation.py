@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedbloom import jobs
-from fedbloom.clients import weights
+from fedbloom import jobs, seeds
+from fedbloom.clients import tensors
+from fedbloom.core.wire import Vector
 from fedbloom.runs.folder import COLUMNS, Row
 from fedbloom.server import cohorts
 from fedbloom.server.nodes import Nodes
 from fedbloom.server.training import left_out
-from fedbloom.tasks import metrics, seeds
+from fedbloom.tasks import metrics
 from fedbloom.tasks.workload import Workload
-from fedbloom.wire import Vector
 
 _TAKEN = {*COLUMNS, "failed", "bytes", "epsilon"} - {"accuracy", "macro-f1"} | {"loss"}
 
@@ -34,7 +34,7 @@ class Evaluation:
     def _central(self, round_: int, model: dict[str, Vector]) -> Row:
         workload = self.workload
         assert workload.test_data is not None
-        weights.load(workload.model, list(model.values()), list(model))
+        tensors.load(workload.model, list(model.values()), list(model))
         seeds.seed_globals(workload.settings.seed, "test", round_)
         self.tally = workload.evaluate(workload.test_data)
         return {f"test-{k}" if k in _TAKEN else k: v for k, v in self.tally.scores().items()}

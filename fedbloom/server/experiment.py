@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 
 from fedbloom import handover
 from fedbloom.algorithms import strategy_for
-from fedbloom.clients.weights import as_numpy
+from fedbloom.clients.tensors import as_numpy
 from fedbloom.errors import DivergedError, QuorumError, RunFolderError, SettingsError
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import MetricsFile, Row, RunFolder
@@ -68,12 +68,12 @@ class Experiment:
     ) -> None:
         self.folder, self.workload, self.listener = folder, workload, listener
         self.settings, self.trial_loss = workload.settings, trial_loss
-        tensors, found = workload.exchanged(), preparation.checksums(workload)
+        sent, found = workload.exchanged(), preparation.checksums(workload)
         if folder.checkpoint.exists():
             self.checkpoint = Checkpoint.load(folder.checkpoint)
             preparation.check_unchanged(self.checkpoint, found, folder)
         else:
-            model = {name: as_numpy(tensor).copy() for name, tensor in tensors.items()}
+            model = {name: as_numpy(tensor).copy() for name, tensor in sent.items()}
             self.checkpoint = Checkpoint(self.settings.values(), found, model)
         self.history = self.checkpoint.history
 

@@ -10,11 +10,11 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedbloom import jobs
+from fedbloom.core.wire import Vector
 from fedbloom.errors import DivergedError, EngineError, FedbloomError, QuorumError, one_line
 from fedbloom.jobs import Job, Report
 from fedbloom.server import cohorts
 from fedbloom.settings import Settings
-from fedbloom.wire import Vector
 
 _YEAR = 365 * 24 * 3600.0
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from fedbloom.clients import weights
+from fedbloom.clients import tensors
+from fedbloom.core.wire import Vector
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import RunFolder, replacing, write_csv
 from fedbloom.runs.progress import headline
@@ -15,7 +16,6 @@ from fedbloom.server import stopping
 from fedbloom.settings import Settings
 from fedbloom.tasks.metrics import Tally
 from fedbloom.tasks.workload import Workload
-from fedbloom.wire import Vector
 
 
 def title(settings: Settings) -> str:
@@ -68,7 +68,7 @@ def mark(folder: RunFolder, status: str, rounds: int) -> None:
 
 
 def _save_model(path: Path, workload: Workload, model: Mapping[str, Vector]) -> None:
-    weights.load(workload.model, list(model.values()), list(model))
+    tensors.load(workload.model, list(model.values()), list(model))
     state = {name: t.cpu().contiguous() for name, t in workload.model.state_dict().items()}
     buffer = io.BytesIO()  # torch would report a full disk as a garbled RuntimeError
     torch.save(state, buffer)

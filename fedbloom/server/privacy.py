@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedbloom.core.wire import Vector
 from fedbloom.errors import SettingsError
 from fedbloom.runs.folder import Row
 from fedbloom.server.quiet import quiet
@@ -13,7 +14,6 @@ from fedbloom.server.training import Training
 from fedbloom.settings import Settings
 from fedbloom.strategies import FedAvg
 from fedbloom.tasks.workload import Workload
-from fedbloom.wire import Vector
 
 
 def check_algorithm(strategy: FedAvg) -> None:

@@ -13,12 +13,12 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 
 from fedbloom import jobs
-from fedbloom.fixed_point import LIMIT
+from fedbloom.core.wire import Config, Vector
 from fedbloom.jobs import Job
+from fedbloom.privacy.fixed_point import LIMIT
 from fedbloom.server.nodes import Answer, Nodes
 from fedbloom.server.quiet import quiet
 from fedbloom.strategies.quorum import Quorum
-from fedbloom.wire import Config, Vector
 
 _MASKING_STAGE = 2  # after two stages that exchange keys
 

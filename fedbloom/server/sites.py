@@ -9,20 +9,21 @@ import numpy as np
 from flwr.serverapp import Grid
 from pydantic import BaseModel
 
-from fedbloom import fixed_point, jobs
+from fedbloom import jobs
+from fedbloom.core.wire import Vector
+from fedbloom.data import own
+from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import DataError, QuorumError, SettingsError
 from fedbloom.jobs import Job, Report
+from fedbloom.privacy import fixed_point
 from fedbloom.runs.folder import RunFolder
 from fedbloom.server import secure
 from fedbloom.server.nodes import Answer, Nodes
 from fedbloom.settings import SITES, Settings
 from fedbloom.strategies.quorum import Quorum
-from fedbloom.tasks import sites
-from fedbloom.tasks.data import own
-from fedbloom.tasks.data.examples import Schema, checksum
+from fedbloom.tasks import consensus
 from fedbloom.tasks.survey import Survey
 from fedbloom.tasks.workload import Workload
-from fedbloom.wire import Vector
 
 FILE = "sites.json"
 
@@ -35,7 +36,7 @@ class Agreement(BaseModel):
     data: Schema | None  # none for a user's Task
 
     def workload(self, settings: Settings) -> Workload:
-        workload = Workload(sites.task_at_server(settings, self.data))
+        workload = Workload(consensus.task_at_server(settings, self.data))
         sizes = np.array(list(self.sizes.values()))
         workload.survey = Survey(sizes, None, checksum(sizes))
         return workload
@@ -78,9 +79,11 @@ class Sites(Nodes):
         s = self.settings
         self.wait_for(list(range(len(self.names))), len(self.names))
         reports = self._ask_all("survey")
-        holdings = {name: sites.Holdings.model_validate(r.holdings) for name, r in reports.items()}
+        holdings = {
+            name: consensus.Holdings.model_validate(r.holdings) for name, r in reports.items()
+        }
         if not s.task:
-            self.schema = sites.agree(holdings, s)
+            self.schema = consensus.agree(holdings, s)
             if not self.schema.images:
                 self.schema = own.scaled(self.schema, s, self._moments())
         sizes = {name: held.count for name, held in holdings.items()}

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedbloom import fixed_point, jobs, wire
+from fedbloom import jobs
+from fedbloom.core import wire
+from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import FedbloomError
 from fedbloom.jobs import Job, Report
+from fedbloom.privacy import fixed_point
 from fedbloom.runs.folder import Row
 from fedbloom.server import cohorts, secure
 from fedbloom.server.nodes import Answer, Nodes
@@ -17,7 +20,6 @@ from fedbloom.strategies import FedAvg
 from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.replies import LOST_STATE, BadReplyError, check_parts
 from fedbloom.strategies.sums import Sum
-from fedbloom.wire import Config, Vector
 
 _NOTED_CLIENTS = 20  # a line each; beyond that, a line for the rest
 

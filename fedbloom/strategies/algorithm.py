@@ -6,12 +6,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedbloom import wire
+from fedbloom.core import wire
+from fedbloom.core.wire import Config, Scalar, Vector
 from fedbloom.errors import DivergedError, ProtocolError, SettingsError
 from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.ledger import Ledger
 from fedbloom.strategies.sums import Mean, Sum
-from fedbloom.wire import Config, Scalar, Vector
 
 
 class Algorithm:

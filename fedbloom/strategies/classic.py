@@ -10,10 +10,11 @@ from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg as FlowerFedAvg
 
-from fedbloom import strategies, wire
+from fedbloom import strategies
+from fedbloom.core import wire
+from fedbloom.core.wire import Config
 from fedbloom.errors import ProtocolError, QuorumError
 from fedbloom.strategies.replies import Reply
-from fedbloom.wire import Config
 
 __all__ = ["FedAvg", "FedNova", "FedProx", "Scaffold"]
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from flwr.common import log
 
-from fedbloom import wire
+from fedbloom.core import wire
+from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError, SettingsError
 from fedbloom.strategies.algorithm import Algorithm
 from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.messages import MessageStrategy
 from fedbloom.strategies.quorum import Quorum
 from fedbloom.strategies.replies import LOST_STATE, Reply, Review
-from fedbloom.wire import Config, Vector
 
 
 class FedAvg(MessageStrategy, Algorithm):

@@ -1,8 +1,8 @@
 """FedNova's server half. The client half is `fedbloom.clients.fednova`."""
 
+from fedbloom.core.wire import Vector
 from fedbloom.strategies.fedavg import FedAvg
 from fedbloom.strategies.sums import Mean
-from fedbloom.wire import Vector
 
 
 class FedNova(FedAvg):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedbloom.wire import Vector, difference
+from fedbloom.core.wire import Vector, difference
 
 
 @dataclass(frozen=True)

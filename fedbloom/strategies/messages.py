@@ -21,11 +21,11 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 from flwr.serverapp.strategy import Result
 
-from fedbloom import wire
+from fedbloom.core import wire
+from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError, QuorumError
 from fedbloom.strategies.quorum import Quorum
 from fedbloom.strategies.replies import Reply
-from fedbloom.wire import Config, Vector
 
 
 class MessageStrategy(FlowerFedAvg):

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fedbloom import wire
+from fedbloom.core import wire
+from fedbloom.core.wire import Vector
 from fedbloom.errors import ProtocolError, QuorumError
 from fedbloom.strategies.algorithm import Algorithm
 from fedbloom.strategies.layout import Layout
 from fedbloom.strategies.sums import Sum
-from fedbloom.wire import Vector
 
 NOT_FINITE = "it holds NaN or infinity"
 LOST_STATE = "it has lost its state"

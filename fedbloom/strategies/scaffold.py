@@ -1,8 +1,8 @@
 """SCAFFOLD's server half. The client half is `fedbloom.clients.scaffold`."""
 
+from fedbloom.core.wire import Vector
 from fedbloom.strategies.fedavg import FedAvg
 from fedbloom.strategies.sums import Mean
-from fedbloom.wire import Vector
 
 
 class Scaffold(FedAvg):

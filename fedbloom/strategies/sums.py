@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedbloom.wire import Vector
+from fedbloom.core.wire import Vector
 
 _BLOCK = 2**14  # values at a time, so that the float64 terms stay in the CPU's cache
 

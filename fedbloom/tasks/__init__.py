@@ -1,1 +1,1 @@
-"""What is learnt: data, partitions, models and metrics. Nothing here knows of Flower."""
+"""What is learnt: a `Task`, its batches and metrics. Nothing here knows of Flower."""

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError
+from fedbloom.kernels.lenet import LeNet
+from fedbloom.models import named, pretrained
 from fedbloom.settings import Settings
-from fedbloom.tasks import models, pretrained
-from fedbloom.tasks.data.examples import Schema
-from fedbloom.tasks.lenet import LeNet
 from fedbloom.tasks.survey import Survey
 from fedbloom.tasks.task import Task
 
@@ -21,8 +21,8 @@ class BuiltInTask(Task):
     max_grad_norm = 5.0
 
     def __init__(self, settings: Settings, schema: Schema) -> None:
-        self.settings = settings.replace(model=models.choose(settings, schema))
-        self.schema, self.classes = models.fit(schema, self.settings), schema.classes
+        self.settings = settings.replace(model=named.choose(settings, schema))
+        self.schema, self.classes = named.fit(schema, self.settings), schema.classes
         if settings.augment and not schema.images:
             raise SettingsError("augment crops and flips images, but the data is a table.")
 
@@ -30,7 +30,7 @@ class BuiltInTask(Task):
     def survey(self) -> Survey: ...
 
     def model(self) -> nn.Module:
-        model = models.build(self.settings.model, self.schema)
+        model = named.build(self.settings.model, self.schema)
         if isinstance(model, LeNet):
             model.fused = True
         if self.settings.weights:

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedbloom.core.wire import Vector
+from fedbloom.data import builtin, hub, own, partitions
+from fedbloom.data.examples import Data, Examples, checksum
 from fedbloom.errors import SettingsError
+from fedbloom.models import named
 from fedbloom.settings import DATASETS, DEFAULTS, SITES, Settings
-from fedbloom.tasks import models, partitions
 from fedbloom.tasks.batches import Batch, Resident
 from fedbloom.tasks.builtin_task import BuiltInTask
-from fedbloom.tasks.data import builtin, hub, own
-from fedbloom.tasks.data.examples import Data, Examples, checksum
 from fedbloom.tasks.survey import PLOTTED_CLIENTS, Survey
-from fedbloom.wire import Vector
 
 
 class Classification(BuiltInTask):
@@ -32,7 +32,7 @@ class Classification(BuiltInTask):
         if settings.dataset in DATASETS:
             data = builtin.load(settings.dataset, Path(settings.data_dir).expanduser())
         else:
-            data = own.load(settings, models.decoding_size(settings))
+            data = own.load(settings, named.decoding_size(settings))
         if ":" in settings.partition:
             members = hub.partition(data, settings)
         elif settings.partition != "natural":

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from fedbloom.core.wire import Vector
 from fedbloom.errors import DataError
 from fedbloom.tasks import batches
-from fedbloom.wire import Vector
 
 MAX_CONFUSION_CLASSES = 1000  # beyond this only the per-class counts are kept
 _BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the CPU's cache holds

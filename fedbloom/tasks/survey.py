@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
+from fedbloom.core.wire import Vector
+from fedbloom.data.examples import checksum
 from fedbloom.tasks import batches
-from fedbloom.tasks.data.examples import checksum
-from fedbloom.wire import Vector
 
 UNKNOWN = -1  # the size of a client whose data cannot be loaded
 PLOTTED_CLIENTS = 100

@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from fedbloom import seeds
+from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import SettingsError
 from fedbloom.settings import Settings
-from fedbloom.tasks import seeds
 from fedbloom.tasks.batches import Resident
 from fedbloom.tasks.builtin_task import BuiltInTask
-from fedbloom.tasks.data.examples import Schema, checksum
 from fedbloom.tasks.survey import PLOTTED_CLIENTS, Survey
 
 _FEATURES, _CLASSES, _TEST_CLIENTS = 60, 10, 100

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
+from fedbloom import seeds
+from fedbloom.core.wire import Vector
 from fedbloom.errors import SettingsError, one_line
-from fedbloom.tasks import batches, deadline, metrics, seeds
+from fedbloom.tasks import batches, deadline, metrics
 from fedbloom.tasks.task import Task
 from fedbloom.tasks.workload import Workload
-from fedbloom.wire import Vector
 
 _TRIED_CLIENTS = 10
 

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Subset
 
-from fedbloom import references
+from fedbloom import references, seeds
+from fedbloom.core.wire import Vector
+from fedbloom.data.examples import checksum
 from fedbloom.errors import FedbloomError, SettingsError, one_line
+from fedbloom.models import pretrained
 from fedbloom.settings import Settings
-from fedbloom.tasks import batches, metrics, pretrained, seeds
+from fedbloom.tasks import batches, metrics
 from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.classification import Classification
-from fedbloom.tasks.data.examples import checksum
 from fedbloom.tasks.survey import Survey, survey
 from fedbloom.tasks.synthetic import Synthetic
 from fedbloom.tasks.task import Task
-from fedbloom.wire import Vector
 
 _KEPT_DATASETS = 1024
 _KNOWN_CODE = ("torch.nn.", "torchvision.")

@@ -9,12 +9,12 @@ from typing import IO, Any
 import numpy as np
 
 from fedbloom import references
+from fedbloom.core.wire import Vector
+from fedbloom.data import columns, folders
+from fedbloom.data.examples import Data
+from fedbloom.data.listing import Images, Listing, Problems
 from fedbloom.errors import DataError, SettingsError, one_line
 from fedbloom.settings import Settings
-from fedbloom.tasks.data import columns, folders
-from fedbloom.tasks.data.examples import Data
-from fedbloom.tasks.data.listing import Images, Listing, Problems
-from fedbloom.wire import Vector
 
 
 def _import(module: str) -> Any:

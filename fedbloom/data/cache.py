@@ -13,11 +13,11 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import track
 
+from fedbloom.core.wire import Vector
+from fedbloom.data import pixels
+from fedbloom.data.examples import checksum
+from fedbloom.data.listing import Images, Listing, Problems
 from fedbloom.errors import DataError
-from fedbloom.tasks.data import pixels
-from fedbloom.tasks.data.examples import checksum
-from fedbloom.tasks.data.listing import Images, Listing, Problems
-from fedbloom.wire import Vector
 
 _DECODER = 1  # raise this when `pixels.decode` changes what it gives
 

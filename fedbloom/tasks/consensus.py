@@ -8,15 +8,16 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
+from fedbloom.data import labels, own
+from fedbloom.data.cache import Size
+from fedbloom.data.examples import Data, Examples, Schema
+from fedbloom.data.listing import Images, Listing, Problems
+from fedbloom.data.sheets import key
 from fedbloom.errors import DataError, RefusalError
+from fedbloom.models import named
 from fedbloom.settings import Settings
-from fedbloom.tasks import models, workload
+from fedbloom.tasks import workload
 from fedbloom.tasks.classification import Classification
-from fedbloom.tasks.data import labels, own
-from fedbloom.tasks.data.cache import Size
-from fedbloom.tasks.data.examples import Data, Examples, Schema
-from fedbloom.tasks.data.listing import Images, Listing, Problems
-from fedbloom.tasks.data.sheets import key
 from fedbloom.tasks.task import Task
 
 
@@ -48,7 +49,7 @@ def read(
     numbers = labels.number(listing, classes, "is not among the run's classes", problems)
     if schema and schema.images != isinstance(listing.inputs, Images):
         raise DataError(f"{source} is not of one kind with the other sites' data.")
-    found = own.examples(listing, numbers, models.decoding_size(settings), settings, problems)
+    found = own.examples(listing, numbers, named.decoding_size(settings), settings, problems)
     if schema and schema.decoded not in ((), found.inputs.shape[1:]):
         found = own.examples(listing, numbers, Size(schema.decoded), settings, problems)
     problems.stop()

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from fedbloom import references
+from fedbloom.data.cache import Size
+from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError, nearest, one_line
+from fedbloom.kernels.lenet import LeNet
+from fedbloom.models import pretrained, torchvision_models
+from fedbloom.models.torchvision_models import IMAGENET, SMALL_IMAGE
 from fedbloom.settings import Settings
-from fedbloom.tasks import pretrained, torchvision_models
-from fedbloom.tasks.data.cache import Size
-from fedbloom.tasks.data.examples import Schema
-from fedbloom.tasks.lenet import LeNet
-from fedbloom.tasks.torchvision_models import IMAGENET, SMALL_IMAGE
 
 _OURS = ("auto", "logistic", "mlp", "lenet")
 

@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from fedbloom.wire import Vector
+from fedbloom.core.wire import Vector
 
 
 class Schema(BaseModel):

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedbloom.data.listing import Images, Listing, Problems
 from fedbloom.errors import DataError
-from fedbloom.tasks.data.listing import Images, Listing, Problems
 
 # Anything else must be an image, so that none is passed over in silence.
 _NOT_IMAGES = {".txt", ".md", ".csv", ".json", ".xml", ".db", ".ini"}

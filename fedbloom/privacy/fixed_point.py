@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fedbloom.core.wire import Vector, flatten
 from fedbloom.errors import FedbloomError
 from fedbloom.settings import Settings
 from fedbloom.strategies.layout import Layout
-from fedbloom.wire import Vector, flatten
 
 LIMIT = 2**29  # Flower adds this, and keeps the result in an int32
 _DIGITS, _FRACTION_BITS = 8, 96  # of `to_digits`: magnitudes from 1e-29 to 1e40

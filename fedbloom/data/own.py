@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fedbloom import seeds
+from fedbloom.core.wire import Vector
+from fedbloom.data import cache, folders, hub, labels, tables
+from fedbloom.data.examples import Data, Examples, Schema, checksum
+from fedbloom.data.listing import Images, Listing, Problems
 from fedbloom.errors import DataError
 from fedbloom.settings import HUB, Settings
-from fedbloom.tasks import seeds
-from fedbloom.tasks.data import cache, folders, hub, labels, tables
-from fedbloom.tasks.data.examples import Data, Examples, Schema, checksum
-from fedbloom.tasks.data.listing import Images, Listing, Problems
-from fedbloom.wire import Vector
 
 
 def load(settings: Settings, size: cache.Size) -> Data:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from fedbloom.data.examples import Data, Examples, Schema
 from fedbloom.errors import DataError, one_line
-from fedbloom.tasks.data.examples import Data, Examples, Schema
 
 _IDX = "the four unpacked *-ubyte files"
 _TORCHVISION = {  # name: (class, folder, content)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fedbloom.core.wire import Vector
+from fedbloom.data.listing import Listing, Problems
 from fedbloom.errors import DataError
-from fedbloom.tasks.data.listing import Listing, Problems
-from fedbloom.wire import Vector
 
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "?"}
 _NUMBER = re.compile(r"[-+]?\d{1,30}([.,]\d+)?")

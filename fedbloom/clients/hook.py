@@ -8,12 +8,12 @@ import torch
 from flwr.app import Context, Message
 from torch import nn
 
-from fedbloom import wire
-from fedbloom.clients import fednova, fedprox, messages, scaffold, weights  # noqa: F401
+from fedbloom.clients import fednova, fedprox, messages, scaffold, tensors  # noqa: F401
 from fedbloom.clients.rule import RULES, LocalRule
 from fedbloom.clients.state import ContextStore, StateStore
+from fedbloom.core import wire
+from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError
-from fedbloom.wire import Config, Vector
 
 Fit: TypeAlias = tuple[list[Vector], int, Config]
 Sent: TypeAlias = tuple[list[Vector], Mapping[str, Any]]
@@ -52,8 +52,8 @@ class LocalTraining(Generic[ReplyT]):
                 f"The server asks for the rule {name!r}. Import the module that defines it in "
                 "your client app."
             )
-        self._tensors = weights.load(self._model, self._arrays, messages.names_in(self._config))
-        self._trainable = weights.Trainable(list(self._tensors.values()), self._optimizer)
+        self._tensors = tensors.load(self._model, self._arrays, messages.names_in(self._config))
+        self._trainable = tensors.Trainable(list(self._tensors.values()), self._optimizer)
         self.rule = RULES[name](self._trainable, self._optimizer, self._config, self._store)
         with torch.no_grad():
             self.rule.begin()
@@ -70,7 +70,7 @@ class LocalTraining(Generic[ReplyT]):
             state = self._model.state_dict(keep_vars=True)
             self._tensors = {name: state[name] for name in self._tensors}
         if wire.RULE not in self._config:  # a strategy that only averages, and wants a model
-            trained = [weights.as_numpy(tensor).copy() for tensor in self._tensors.values()]
+            trained = [tensors.as_numpy(tensor).copy() for tensor in self._tensors.values()]
             return self._wrap(trained, num_examples, metrics)
         self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
         parts = self._parts() if num_examples > 0 else {}
@@ -96,10 +96,10 @@ class LocalTraining(Generic[ReplyT]):
         for (name, tensor), x, flag in entries:
             if flag == "1":
                 out, rest = rest[: x.size].reshape(x.shape), rest[x.size :]
-                np.subtract(x, weights.as_numpy(tensor), out=out, dtype=update.dtype)
+                np.subtract(x, tensors.as_numpy(tensor), out=out, dtype=update.dtype)
                 continue
             before.append(x)
-            after.append(weights.as_numpy(tensor))
+            after.append(tensors.as_numpy(tensor))
             trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad
             if trained and not plain and not np.array_equal(x, after[-1]):
                 raise ProtocolError(

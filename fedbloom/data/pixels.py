@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fedbloom.wire import Vector
+from fedbloom.core.wire import Vector
 
 MAX_PIXELS = 120_000_000
 MAX_BYTES = 2**29

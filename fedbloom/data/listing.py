@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import IO, TypeVar
 
+from fedbloom.core.wire import Vector
 from fedbloom.errors import DataError
-from fedbloom.wire import Vector
 
 T = TypeVar("T")
 _SHOWN = 10

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedbloom.core.wire import Vector
 from fedbloom.errors import ProtocolError
-from fedbloom.wire import Vector
 
 
 def as_numpy(tensor: Tensor) -> Vector:

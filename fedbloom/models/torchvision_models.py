@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError
-from fedbloom.tasks.data.examples import Schema
 
 SMALL_IMAGE = 64  # pixels a side
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

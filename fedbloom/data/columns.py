@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from fedbloom.data.sheets import key
 from fedbloom.errors import DataError, nearest
 from fedbloom.settings import Settings
-from fedbloom.tasks.data.sheets import key
 
 LABELS = {
     *("label", "labels", "class", "classname", "classlabel", "target", "category"),

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fedbloom.core.wire import Vector
+from fedbloom.data import columns, folders, numbers, sheets
+from fedbloom.data.listing import Images, Listing, Problems
+from fedbloom.data.sheets import Sheet, key
 from fedbloom.errors import DataError
 from fedbloom.settings import Settings
-from fedbloom.tasks.data import columns, folders, numbers, sheets
-from fedbloom.tasks.data.listing import Images, Listing, Problems
-from fedbloom.tasks.data.sheets import Sheet, key
-from fedbloom.wire import Vector
 
 
 def read(

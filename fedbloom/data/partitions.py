@@ -4,10 +4,10 @@ import heapq
 
 import numpy as np
 
+from fedbloom import seeds
+from fedbloom.core.wire import Vector
 from fedbloom.errors import SettingsError
 from fedbloom.settings import Settings
-from fedbloom.tasks import seeds
-from fedbloom.wire import Vector
 
 
 def partition(labels: Vector, settings: Settings) -> Vector:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError, one_line
+from fedbloom.models import torchvision_models
 from fedbloom.settings import Settings
-from fedbloom.tasks import torchvision_models
-from fedbloom.tasks.data.examples import Schema
 
 
 def earlier_schema(weights: str) -> Schema | None:

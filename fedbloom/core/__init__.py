@@ -1,0 +1,1 @@
+"""One round, with no transport in it. NumPy only."""

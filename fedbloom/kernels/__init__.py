@@ -1,0 +1,1 @@
+"""Faster ways to the same result, chosen by what a model computes."""

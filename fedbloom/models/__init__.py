@@ -1,0 +1,1 @@
+"""The models that have a name, and how they start from given weights."""

@@ -1,0 +1,1 @@
+"""The parts of a round that protect its clients: noise and masks."""
