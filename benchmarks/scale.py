@@ -74,9 +74,9 @@ def watched(**settings):
     try:
         with (
             tempfile.TemporaryDirectory() as out,
-            simulation.opened(settings | {"out": out}) as folder,
+            simulation.opened(settings | {"out": out}) as run,
         ):
-            simulation.Engine("flower").run(folder, listener)
+            simulation.Engine("flower").run(*run, listener)
     finally:
         done.set()
     seconds, totals = zip(*rounds, strict=True)

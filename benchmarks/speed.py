@@ -15,19 +15,18 @@ import torch
 from fedbloom import simulate
 from fedbloom.config import read_toml
 from fedbloom.engines import superlink
+from fedbloom.experiment import Experiment
 from fedbloom.settings import Settings
-from fedbloom.tasks import workload
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / "peers"
 
 
 def share_problem(settings, folder):
-    loaded = workload.load(Settings.parse(settings))
+    loaded = Experiment(Settings.parse(settings)).workload
     (folder / "settings.json").write_text(json.dumps(loaded.settings.values()))
     (folder / "members.json").write_text(json.dumps([m.tolist() for m in loaded.task.members]))
     torch.save(loaded.model.state_dict(), folder / "initial.pt")
-    workload.unload()
 
 
 def peer(folder, command, env=os.environ):

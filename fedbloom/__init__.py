@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fedbloom.tasks.task import Task
 
 __all__ = ["Result", "Task", "load_model", "predict", "simulate"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, so that `import fedbloom` does not import torch.
 _HOMES = {

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedbloom.errors import SettingsError, nearest
-from fedbloom.settings import DATASETS, HUB, SITES, by_name
+import tomli_w
+
+from fedbloom.errors import SettingsError, legible, nearest
+from fedbloom.settings import DATASETS, HUB, SITES, Settings, by_name
 
 _PATHS = ("dataset", "test-data", "data-dir", "weights", "out", "resume")
 _NOT_PATHS = {"dataset": (*DATASETS, SITES), "weights": ("torchvision",)}
@@ -36,6 +38,17 @@ def anchored(values: Mapping[str, Any], base: Path | None) -> dict[str, Any]:
             )
         named[name] = prefix + os.path.normpath(base / path if base else path)
     return named
+
+
+def to_toml(settings: Settings, base: Path) -> str:
+    """For a file in `base`. TOML is UTF-8, so a path that is not must get by as a relative one."""
+    values = settings.values()
+    for name in _PATHS:
+        if legible(values[name]) != values[name]:
+            values[name] = os.path.join(".", os.path.relpath(values[name], base))  # noqa: PTH118
+        if legible(values[name]) != values[name]:
+            raise SettingsError(f"{name}: {legible(values[name])} is not UTF-8. Rename it.")
+    return tomli_w.dumps(values)
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -24,6 +24,10 @@ class RefusalError(FedbloomError):
     """A site will not do this. The message holds nothing of its data, so it is passed on."""
 
 
+class OutOfRangeError(RefusalError):
+    """A value is too large for secure aggregation."""
+
+
 class QuorumError(FedbloomError):
     """Too few clients gave a usable reply."""
 
@@ -52,6 +56,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
     if close := get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"
+
+
+def legible(text: str) -> str:
+    """With the bytes of a file name that is not UTF-8 spelt out, as in caf\\xe9."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def one_line(error: BaseException) -> str:

@@ -1,22 +1,34 @@
 """What `--engine flower` and a deployment pass to the processes that Flower starts."""
 
-import functools
 import os
 import pickle
+import time
 from pathlib import Path
+from typing import Any
 
-from fedbloom import references
+import cloudpickle
 
 HOME = "FEDBLOOM_CALLERS_HOME"  # Ray starts with another: see `engines.superlink`
-OBJECTS = "FEDBLOOM_OBJECTS"  # a private file with the objects that `simulate` was given
-EVENTS = "FEDBLOOM_EVENTS"  # a file through which the ServerApp reports to the caller
-SITES = "FEDBLOOM_SITES"  # in a deployment, a file with each site's node id
+FOLDER = "FEDBLOOM_HANDOVER"  # private; it has the `things`, and the `events` that go back
 
 
-@functools.cache
-def receive() -> None:
-    """Call once Ray is up, and before any of the user's code runs."""
+def give(scratch: Path, **things: Any) -> dict[str, str]:
+    """Returns the environment in which a process can `receive` them."""
+    (scratch / "things").write_bytes(cloudpickle.dumps(things))
+    (scratch / "events").touch()
+    return {FOLDER: str(scratch)}
+
+
+def receive() -> dict[str, Any]:
+    """Call before any of the user's code runs, and before any path is resolved."""
     if home := os.environ.get(HOME):
+        import ray
+
+        deadline = time.monotonic() + 600
+        while not ray.is_initialized():  # until then Ray needs the home that it was given
+            if time.monotonic() > deadline:
+                raise TimeoutError("Ray did not start.")
+            time.sleep(0.02)
         os.environ["USERPROFILE" if os.name == "nt" else "HOME"] = home
-    if path := os.environ.get(OBJECTS):
-        references.GIVEN.update(pickle.loads(Path(path).read_bytes()))
+    scratch = os.environ.get(FOLDER)
+    return dict(pickle.loads(Path(scratch, "things").read_bytes())) if scratch else {}

@@ -1,18 +1,22 @@
-"""What fedbloom's own ServerApp and ClientApp tell each other, around the algorithms' vectors.
+"""What fedbloom's own ServerApp and ClientApp tell each other: a job, and the reply to it.
 
 A node gets one message a round for all the clients that it hosts, and answers with their sum.
 """
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import BaseModel, TypeAdapter
 
-from fedbloom.core.wire import Vector
+from fedbloom.core.replies import Reply
+from fedbloom.core.wire import Model, Vector
 
 KEY = "fedbloom.job"
+_REPLY = TypeAdapter(Reply)
 
 
 class Job(BaseModel):
@@ -25,44 +29,38 @@ class Job(BaseModel):
     clients: list[int] = []
     versions: list[int] = []  # of each client's state
     work_shares: list[float] = []
-    largest_weight: float = 0  # of any node in this round, for secure aggregation's ranges
-    most_steps: int = 0
+    masked_range: tuple[float, int] = (0, 0)  # the most weight and steps of any node in the round
+    adds_zeros: bool = False  # whether it masks even an empty sum, so as not to show that it is
 
 
-class Report(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
-    counts: dict[int, NonNegativeInt] = {}  # examples of each client that is in the sum
-    failures: dict[int, str] = {}  # why the others are not
-    scale: float = 1.0  # the reply's arrays times this are the weighted sum
-    loss_sum: float = 0.0
-    scores: list[dict[str, float]] = []  # of each client that evaluated
-    model_checksum: int = 0
-    holdings: dict[str, Any] = {}  # a site's answer to a survey
-    fatal: str = ""  # why the node could do none of the job
-    out_of_range: bool = False  # of secure aggregation, which stops the run
+def encode(note: Job | Reply) -> str:
+    """Without arrays. Unlike pydantic's, this JSON can hold a path that is not UTF-8."""
+    return json.dumps(vars(replace(note, parts={}) if isinstance(note, Reply) else note))
 
 
-def content(
-    note: BaseModel, arrays: Mapping[str, Vector] | ArrayRecord, **config: Any
-) -> RecordDict:
-    if not isinstance(arrays, ArrayRecord):
-        arrays = ArrayRecord({name: Array(np.asarray(array)) for name, array in arrays.items()})
-    return RecordDict(
-        {"arrays": arrays, KEY: ConfigRecord({**config, KEY: note.model_dump_json()})}
-    )
+def job_in(config: Mapping[str, Any]) -> Job:
+    return Job.model_validate(json.loads(config[KEY]))
 
 
-def pack(model: Sequence[Vector]) -> Vector:
+def reply_in(config: Mapping[str, Any]) -> Reply:
+    return replace(_REPLY.validate_python(json.loads(config[KEY])), parts={})
+
+
+def record(arrays: Model) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.asarray(array)) for name, array in arrays.items()})
+
+
+def content(note: Job | Reply, arrays: ArrayRecord, config: Mapping[str, Any]) -> RecordDict:
+    return RecordDict({"arrays": arrays, KEY: ConfigRecord({**config, KEY: encode(note)})})
+
+
+def pack(model: Model) -> Vector:
     """A model as one array of bytes, since Flower's cost grows with the number of arrays."""
-    return np.concatenate([np.ravel(array).view(np.uint8) for array in model])
+    arrays = (np.ravel(array).view(np.uint8) for array in model.values())
+    return np.concatenate([np.empty(0, np.uint8), *arrays])
 
 
-def model_record(model: Sequence[Vector]) -> ArrayRecord:
-    """One record, for all of a round's messages to share."""
-    return ArrayRecord({"model": Array(pack(model))})
-
-
-def unpack(packed: Vector, like: Sequence[Vector]) -> list[Vector]:
-    pieces = np.split(packed, np.cumsum([array.nbytes for array in like])[:-1])
-    return [p.copy().view(a.dtype).reshape(a.shape) for p, a in zip(pieces, like, strict=True)]
+def unpack(packed: Vector, like: Model) -> dict[str, Vector]:
+    pieces = np.split(packed, np.cumsum([array.nbytes for array in like.values()])[:-1])
+    pairs = zip(pieces, like.items(), strict=True)
+    return {name: piece.copy().view(a.dtype).reshape(a.shape) for piece, (name, a) in pairs}

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedbloom import files
 from fedbloom.core.wire import Vector
 from fedbloom.data import folders, pixels, tables
 from fedbloom.data.examples import Schema
 from fedbloom.data.listing import Images, Listing, Problems
 from fedbloom.errors import DataError, RunFolderError
+from fedbloom.isolation import isolated
 from fedbloom.models import named
 from fedbloom.runs.folder import RunFolder
 from fedbloom.settings import Settings
@@ -33,15 +35,16 @@ def load_model(run: str | Path, file: str = "model.pt") -> nn.Module:
     """The model of a run folder, in evaluation mode."""
     folder = RunFolder(Path(run).absolute())
     settings = folder.settings()
-    if not (folder.path / file).exists():
+    if not (path := folder.path / file).exists():
         raise RunFolderError(
             f"{run} has no {file}. If it has not finished: {folder.resume_command}"
         )
-    if settings.task:
-        model = workload.own_task(settings).model()
-    else:
-        model = named.build(settings.model, _schema(folder))
-    model.load_state_dict(torch.load(folder.path / file, weights_only=True))
+    advice = f"Have it written again with: {folder.resume_command}"
+    state = files.read(path, lambda: torch.load(path, weights_only=True), advice)
+    with isolated():
+        task = workload.own_task(settings) if settings.task else None
+        model = task.model() if task else named.build(settings, _schema(folder))
+    model.load_state_dict(state)
     return model.eval()
 
 
@@ -73,7 +76,8 @@ def predict(run: str | Path, data: str | Path, file: str = "model.pt") -> Predic
 def _schema(folder: RunFolder) -> Schema:
     if not (path := folder.path / "data.json").exists():
         raise RunFolderError(f"{folder.path} ran your own Task: use fedbloom.load_model on it.")
-    return Schema.model_validate_json(path.read_bytes())
+    advice = f"Have it written again with: {folder.resume_command}"
+    return files.read(path, lambda: Schema.model_validate_json(path.read_bytes()), advice)
 
 
 def _listing(path: Path, settings: Settings, schema: Schema, problems: Problems) -> Listing:
@@ -81,6 +85,6 @@ def _listing(path: Path, settings: Settings, schema: Schema, problems: Problems)
         raise DataError(f"There is no file or folder {path}.")
     if not schema.images or path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return tables.read(path, settings, problems, schema.features, labelled=False)
-    if not (files := folders.files_under(path) if path.is_dir() else [path]):
+    if not (found := folders.files_under(path) if path.is_dir() else [path]):
         raise DataError(f"{path} holds no images.")
-    return Listing(str(path), [str(file) for file in files], [], folders.image_files(files))
+    return Listing(str(path), [str(file) for file in found], [], folders.image_files(found))

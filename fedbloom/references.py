@@ -1,4 +1,4 @@
-"""Finds the user's own code: by `module:attr`, or as an object that was handed to `simulate`."""
+"""Finds the code that a setting names: by `module:attr`, or as an object given in Python."""
 
 import pkgutil
 import re
@@ -6,19 +6,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from fedbloom.algorithms import ALGORITHMS
 from fedbloom.errors import SettingsError, one_line
-
-GIVEN: dict[str, Any] = {}  # objects handed to `simulate`, under the names that the settings hold
-
-
-def name_of(thing: Any) -> str:
-    owner = thing if hasattr(thing, "__qualname__") else type(thing)
-    return f"{owner.__module__}:{owner.__qualname__}"
+from fedbloom.settings import Settings
 
 
-def find(setting: str, reference: str) -> Any:
-    if reference in GIVEN:
-        return GIVEN[reference]
+def find(settings: Settings, setting: str) -> Any:
+    if setting in settings.objects:
+        return settings.objects[setting]
+    reference = getattr(settings, setting)
     if re.search(r"[/\\]|^\w+\.py:", reference):
         raise SettingsError(
             f"{setting}: {reference!r} is a path. Write module:attr, as in mine:Thing for mine.py, "
@@ -27,7 +23,7 @@ def find(setting: str, reference: str) -> Any:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:
-        return pkgutil.resolve_name(reference)
+        return pkgutil.resolve_name(ALGORITHMS.get(reference, reference))
     except Exception as error:
         raise SettingsError(
             f"{setting}: cannot load {reference!r} from {here} ({one_line(error)})."

@@ -2,8 +2,6 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -25,17 +23,3 @@ def seed_globals(seed: int, purpose: str, *ids: int) -> None:
     random.seed(value)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(value)
-
-
-@contextmanager
-def globals_kept() -> Iterator[None]:
-    """Leave the caller's generators and thread count as they were."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
-    threads = torch.get_num_threads()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
-        random.setstate(states[2])
-        torch.set_num_threads(threads)

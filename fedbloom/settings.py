@@ -3,35 +3,36 @@
 import codecs
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import tomli_w
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from fedbloom.algorithms import ALGORITHMS
 from fedbloom.errors import SettingsError, nearest
 
-ALGORITHMS = ("fedavg", "fedprox", "scaffold", "fednova")
 DOWNLOADED = ("mnist", "fashion-mnist", "cifar10", "cifar100")
 DATASETS = ("digits", *DOWNLOADED, "synthetic")
 PARTITIONS = ("iid", "dirichlet", "labels", "quantity", "natural")
 HUB = "hf:"
 SITES = "sites"  # the `dataset` of a deployment
 NOT_AT_SITES = ("dataset", "partition", "alpha", "labels-per-client", "client-column", "resume")
-_NAMES = {
+CODE = ("task", "algorithm", "model", "partition")  # `module:attr`, or in Python an object
+_NAMES: dict[str, Collection[str]] = {
     "algorithm": ALGORITHMS,
     "partition": PARTITIONS,
-    "weighting": ("examples", "uniform"),
+    "weighting": ("auto", "examples", "uniform"),
     "feature_scaling": ("auto", "standard", "log", "none"),
     "decimal": ("", ".", ","),
 }
@@ -63,6 +64,7 @@ def _names(value: Any) -> Any:
     return items
 
 
+Auto = Literal["auto"]
 Names = Annotated[list[str], BeforeValidator(_names)]
 
 
@@ -85,10 +87,18 @@ class Settings(BaseModel):
     algorithm_options: Annotated[
         dict[str, bool | int | float | str | list[float]], BeforeValidator(_table)
     ] = _setting("", "Keyword arguments for your own algorithm, as in 'beta1 = 0.9, tau = 0.001'.")
-    proximal_mu: float = _setting(0.01, "FedProx's mu.", ge=0)
-    server_learning_rate: float = _setting(1.0, "Scales the server's step.", gt=0)
-    server_momentum: float = _setting(0.0, "Momentum of the server's step.", ge=0, lt=1)
-    weighting: str = _setting("examples", "A client's weight: examples or uniform.")
+    proximal_mu: Annotated[float, Field(ge=0)] | Auto = _setting(
+        "auto", "FedProx's mu. auto is the algorithm's own: 0.01."
+    )
+    server_learning_rate: Annotated[float, Field(gt=0)] | Auto = _setting(
+        "auto", "Scales the server's step. auto is the algorithm's own, usually 1."
+    )
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] | Auto = _setting(
+        "auto", "Momentum of the server's step. auto is the algorithm's own, usually 0."
+    )
+    weighting: str = _setting(
+        "auto", "A client's weight: examples or uniform. auto is the algorithm's, usually examples."
+    )
 
     dataset: str = _setting(
         "digits", f"{', '.join(DATASETS)}; the path of a CSV or an image folder; or hf:NAME."
@@ -143,7 +153,7 @@ class Settings(BaseModel):
     learning_rate_decay: float = _setting(1.0, "Multiplies the rate after each round.", gt=0, le=1)
     momentum: float = _setting(0.9, "Of local SGD.", ge=0, lt=1)
     weight_decay: float = _setting(0.0, "Of local SGD.", ge=0)
-    max_grad_norm: Annotated[float, Field(ge=0)] | Literal["auto"] = _setting(
+    max_grad_norm: Annotated[float, Field(ge=0)] | Auto = _setting(
         "auto", "Clips the uncorrected gradient; 0 is off. auto is 5, or off for your own Task."
     )
 
@@ -159,7 +169,9 @@ class Settings(BaseModel):
     )
     tensorboard: bool = _setting(False, "Also write TensorBoard events into the run folder.")
 
-    quorum: float = _setting(0.5, "Share of a cohort needed for a round to count.", ge=0, le=1)
+    quorum: Annotated[float, Field(ge=0, le=1)] | Auto = _setting(
+        "auto", "Share of a cohort needed for a round to count. auto is the algorithm's, or 0.5."
+    )
     round_timeout: float = _setting(0.0, "Seconds that a client may take; 0 is no limit.", ge=0)
     node_timeout: float = _setting(600.0, "Seconds to wait for nodes.", gt=0)
     debug: bool = _setting(False, "Raise a client's error at once, with its traceback.")
@@ -179,13 +191,13 @@ class Settings(BaseModel):
     out: str = _setting("", "The run folder, which must be new. Default: a dated one in runs/.")
     resume: str = _setting("", "A run folder to continue.")
 
+    _objects: dict[str, Any] = PrivateAttr({})
+
     @field_validator(*_NAMES)
     @classmethod
     def _known_name(cls, value: str, info: ValidationInfo) -> str:
         names = _NAMES[str(info.field_name)]
-        if value not in names and (
-            ":" not in value or info.field_name not in ("algorithm", "partition")
-        ):
+        if value not in names and (":" not in value or info.field_name not in CODE):
             raise ValueError(nearest(value, names))
         return value
 
@@ -232,6 +244,11 @@ class Settings(BaseModel):
         return self
 
     @property
+    def objects(self) -> Mapping[str, Any]:
+        """Those of `CODE` that were given as objects. The setting itself holds only their name."""
+        return self._objects
+
+    @property
     def private(self) -> bool:
         return self.dp_clip_norm > 0
 
@@ -253,8 +270,8 @@ class Settings(BaseModel):
             "secure-range": self.secure_aggregation,
             "dp-delta": self.private,
         }
-        values = self.values()
-        return [name for name, read in used.items() if not read and values[name] != DEFAULTS[name]]
+        values, usual = self.values(), DEFAULTS | UNDECLARED
+        return [name for name, read in used.items() if not read and values[name] != usual[name]]
 
     def nodes(self, workers: int) -> int:
         """How many nodes simulate the clients. Masks are between nodes, so those need several."""
@@ -263,23 +280,27 @@ class Settings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Raises a one-line `SettingsError` for what is wrong."""
+        named, plain = by_name(values), str | int | float | list | dict
+        objects = {k: named[k] for k in CODE if not isinstance(named.get(k, ""), plain)}
         try:
-            return cls.model_validate(by_name(values))
+            settings = cls.model_validate(named | {k: _name_of(v) for k, v in objects.items()})
         except ValidationError as error:
             faults = {fault["loc"][:1]: _explain(fault) for fault in reversed(error.errors())}
             raise SettingsError(" ".join(reversed(faults.values()))) from None
+        settings._objects = objects
+        return settings
 
     def values(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True)
 
     def replace(self, **changes: Any) -> Self:
-        return self.parse(self.values() | by_name(changes))
-
-    def to_toml(self) -> str:
-        return tomli_w.dumps(self.values())
+        values = self.values() | by_name(changes)
+        kept = {k: thing for k, thing in self._objects.items() if values[k] == getattr(self, k)}
+        return self.parse(values | kept)
 
 
 DEFAULTS: dict[str, Any] = {str(f.alias): f.default for f in Settings.model_fields.values()}
+UNDECLARED = {"proximal-mu": 0.01, "quorum": 0.5}  # for "auto", if the algorithm has none
 
 
 def cohort_size(fraction: float, clients: int) -> int:
@@ -302,6 +323,11 @@ def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
         # A Path is never a name: Path("mnist") is a folder.
         named[name] = os.path.join(".", value) if isinstance(value, Path) else value  # noqa: PTH118
     return named
+
+
+def _name_of(thing: Any) -> str:
+    owner = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{owner.__module__}:{owner.__qualname__}"
 
 
 def _explain(fault: Any) -> str:

@@ -1,6 +1,5 @@
 """`simulate`: one experiment, start to finish."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -9,21 +8,19 @@ from typing import Any
 
 import torch
 
-from fedbloom import references, seeds
 from fedbloom.config import anchored
 from fedbloom.engines import cluster, flower
 from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import DivergedError, FedbloomError, SettingsError, nearest
-from fedbloom.node.app import app as client_app
+from fedbloom.experiment import Experiment
+from fedbloom.isolation import isolated
+from fedbloom.node.app import Node
 from fedbloom.runs.folder import Row, RunFolder
 from fedbloom.runs.progress import Display, Listener
-from fedbloom.server import experiment
-from fedbloom.server.preparation import prepared, tried
-from fedbloom.settings import Settings
-from fedbloom.tasks import workload
+from fedbloom.server import rounds
+from fedbloom.server.preparation import prepared
 
 _ENGINES = ("local", "flower")
-_CODE = ("task", "algorithm", "model", "partition")  # settings that Python can give as objects
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,8 @@ def simulate(
     `task`, `algorithm`, `model` and `partition` may be objects. `resume` continues a run folder.
     """
     chosen = Engine(engine, ray_address)
-    with closing(Display()) as display, opened(settings) as folder:
-        chosen.run(folder, display if progress else lambda _: None)
+    with closing(Display()) as display, opened(settings) as (folder, experiment):
+        chosen.run(folder, experiment, display if progress else lambda _: None)
     state = torch.load(folder.path / "model.pt", weights_only=True)
     return Result(state, folder.history(), folder.path)
 
@@ -60,44 +57,23 @@ class Engine:
         if self.ray_address:
             cluster.check_address(self.ray_address)
 
-    def run(self, folder: RunFolder, listener: Listener) -> None:
+    def run(self, folder: RunFolder, experiment: Experiment, listener: Listener) -> None:
         try:
             if self.name == "local" and not self.ray_address:
-                experiment.run(
-                    folder, LocalGrid(client_app, folder.settings().nodes(workers=1)), listener
-                )
+                grid = LocalGrid(Node(experiment).app, experiment.settings.nodes(workers=1))
+                rounds.simulated(folder, experiment, grid, listener)
             else:
-                workload.unload()
-                flower.run(folder, listener, self.ray_address)
+                del experiment.workload  # the engine's processes load their own
+                flower.run(folder, experiment, listener, self.ray_address)
         except (KeyboardInterrupt, FedbloomError) as error:
             if not isinstance(error, DivergedError | SettingsError):
                 error.add_note(f"Continue with: {folder.resume_command}")
             raise
 
 
-def check(values: Mapping[str, Any]) -> None:
-    """Raise what a new run with these settings would raise before round 1."""
-    try:
-        with seeds.globals_kept():
-            tried(Settings.parse(values))
-    finally:
-        workload.unload()
-
-
 @contextmanager
-def opened(values: Mapping[str, Any]) -> Iterator[RunFolder]:
+def opened(values: Mapping[str, Any]) -> Iterator[tuple[RunFolder, Experiment]]:
     """The checked run folder for these settings, ready for an `Engine`."""
-    named = {key: value for key, value in values.items() if value is not None}
-    for key in _CODE:
-        if not isinstance(thing := named.get(key, ""), str | os.PathLike):
-            named[key] = references.name_of(thing)
-            references.GIVEN[named[key]] = thing
-    try:
-        with (
-            seeds.globals_kept(),
-            prepared(anchored(named, Path.cwd()), Path.cwd() / "runs") as folder,
-        ):
-            yield folder
-    finally:
-        references.GIVEN.clear()
-        workload.unload()
+    given = anchored({key: value for key, value in values.items() if value is not None}, Path.cwd())
+    with isolated(), prepared(given, Path.cwd() / "runs") as run:
+        yield run

@@ -11,8 +11,11 @@ from flwr.serverapp import ServerApp
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedbloom import Task, simulate, strategies
+from fedbloom import Task, simulate, simulation, strategies
 from fedbloom.clients import TorchClient
+from fedbloom.core.quorum import Quorum
+from fedbloom.core.reducers import Sum
+from fedbloom.core.round import Federation, Round
 from fedbloom.engines.local import LocalGrid
 from fedbloom.strategies import classic
 
@@ -152,6 +155,30 @@ class Blobs(Task):
 def quick(task=Blobs, **settings):
     settings = {"rounds": 2, "local_epochs": 1, "num_clients": 4, "batch_size": 8} | settings
     return simulate(task=task, progress=False, **settings)
+
+
+def followed(listener, **settings):
+    """A simulation whose events go to `listener(event, folder)`. Returns the folder."""
+    with simulation.opened(settings) as (folder, experiment):
+        simulation.Engine("local").run(folder, experiment, lambda event: listener(event, folder))
+    return folder
+
+
+def instruction(algorithm, model, **options):
+    """The config that a lone client gets in round 1."""
+    return strategy(algorithm, **options).contract().instruct(1, model, [0], [0])[0]
+
+
+def federation(algorithm, layout):
+    return Federation(algorithm, Quorum(0), print, layout)
+
+
+def closed(federation, model, replies):
+    """The model after a round with these replies."""
+    round_ = Round(federation, 1, model, [c for reply in replies for c in reply.counts], Sum())
+    for reply in replies:
+        round_.add(reply, list(reply.counts))
+    return round_.close()
 
 
 def same(a, b):

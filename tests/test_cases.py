@@ -17,6 +17,8 @@ from federations import (
     blobs,
     bowl_clients,
     federate,
+    followed,
+    instruction,
     quick,
     same,
     strategy,
@@ -106,7 +108,7 @@ def test_steps_are_counted_as_taken(algorithm, examples, batch, epochs, norm, st
     options = {"batch_size": batch, "local_epochs": epochs, "context": DiskStore(tmp_path)}
     client = TorchClient(model, blobs(examples, 0), **options)
     arrays = client.get_parameters({})
-    (config,) = strategy(algorithm).instruct(dict(enumerate(arrays)), [0], 1)
+    config = instruction(algorithm, dict(enumerate(arrays)))
     _, count, notes = client.fit(arrays, config)
     assert (count, notes["steps"], len(sizes)) == (examples, steps, steps)
     assert sum(sizes) == examples * epochs
@@ -144,14 +146,14 @@ def test_empty_clients_in_a_simulation():
 
 
 def test_a_control_variate_survives_a_round_off(tmp_path):
-    server, model = strategy("scaffold"), {"x": np.zeros(1)}
+    server, model = strategy("scaffold").contract(), {"x": np.zeros(1)}
     changes = []
     for client in (0, 1, 0):
-        (config,) = server.instruct(model, [client], 2)
+        (config,) = server.instruct(1, model, [client], [0, 1])
         rebuilt = bowl_clients([(1, 2), (1, 6)], [1, 1])(client, DiskStore(tmp_path / str(client)))
         arrays, _, notes = rebuilt.fit([np.zeros(1)], config)
         changes.append(arrays[notes[wire.PARTS].split(",").index("control")].item())
-        server.ledger.accept({client: 1})
+        server.federation.ledger.versions[client] = config[wire.STATE_TO]
     assert changes == [-2, -6, 0]  # the gradient at 0 is -2 both times
 
 
@@ -192,7 +194,7 @@ def test_data_is_loaded_once_and_memory_is_flat(algorithm):
             loads[client_id] += 1
             return blobs(8, client_id)
 
-    def listener(event):
+    def listener(event, _):
         if event.get("row", {}).get("round") in (5, 20):
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
@@ -202,8 +204,7 @@ def test_data_is_loaded_once_and_memory_is_flat(algorithm):
             tracemalloc.stop()
 
     settings = {"task": Watched, "algorithm": algorithm, "num_clients": 3, "local_epochs": 1}
-    with simulation.opened(settings | {"learning_rate": 1e-4}) as folder:
-        simulation.Engine("local").run(folder, listener)
+    followed(listener, **settings, learning_rate=1e-4)
     assert loads == {0: 1, 1: 1, 2: 1}
     assert held[1] - held[0] < 160_000  # 15 rounds keep less than one model
 

@@ -86,7 +86,7 @@ def test_the_run_config_and_the_reference_follow_the_settings():
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [
-        ("import fedbloom.cli.main as m; m._parser().format_help()", "torch ray flwr numpy"),
+        ("import fedbloom.cli.commands as m; m.parser().format_help()", "torch ray flwr numpy"),
         ("import fedbloom.strategies.classic", "torch ray"),
     ],
 )

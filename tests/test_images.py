@@ -75,7 +75,7 @@ def test_sizes_and_channels_suit_the_images():
     for i in range(8):
         Path(f"set/{i % 2}").mkdir(parents=True, exist_ok=True)
         Image.new("L", (100 + i, 300), 51).save(f"set/{i % 2}/{i}.png")
-    assert load("set").schema.shape == (1, 64, 64)
+    assert load("set").data_schema.shape == (1, 64, 64)
     Image.new("RGB", (5, 7), (51, 51, 51)).save("set/0/colour.bmp")
     task = load("set", image_size=20)
     assert torch.allclose(task.train_data(0)[0][0], torch.full((3, 20, 20), 0.2))

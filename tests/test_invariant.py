@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from federations import Bowls, bowl_clients, message_app, strategy
+from federations import Bowls, bowl_clients, followed, message_app, strategy
 from flwr.app import Array, ArrayRecord, Error, Message
 
 from fedbloom import simulation
@@ -64,9 +64,10 @@ def test_in_a_users_own_app(seed):
 
     def check(round_, _):
         stores = lambda node: ContextStore(grid.contexts[node])  # noqa: E731
-        total = accepted.weighted_sum(server.ledger.versions, stores, lambda node: COUNTS[node - 2])
-        if len(server.ledger.weights) == 6:
-            c = 0 if server.control is None else server.control.item()
+        ledger = server.contract().federation.ledger
+        total = accepted.weighted_sum(ledger.versions, stores, lambda node: COUNTS[node - 2])
+        if len(ledger.weights) == 6:
+            c = server.state.get("control-sum", 0) / ledger.population
             assert c == pytest.approx(total / sum(COUNTS), abs=1e-12)
         assert all(len(context.state) <= 2 for context in grid.contexts.values())
         if round_ <= LAST_WIPE and round_ % 8 == 0:
@@ -103,7 +104,7 @@ def test_in_a_simulation(seed, monkeypatch):
                 replies += [corrupt(reply, rng)] if fate == "corrupt" else []
             return replies
 
-    def check(event):
+    def check(event, folder):
         if "row" not in event:
             return
         saved, states = Checkpoint.load(folder.checkpoint), folder.path / "checkpoint/clients"
@@ -125,8 +126,7 @@ def test_in_a_simulation(seed, monkeypatch):
         "quorum": 0.3,
     }
     settings |= {"rounds": ROUNDS, "fraction_train": 0.85, "momentum": 0, "learning_rate": 0.03}
-    with simulation.opened(settings) as folder:
-        simulation.Engine("local").run(folder, check)
+    folder = followed(check, **settings)
     assert Checkpoint.load(folder.checkpoint).model["x"].item() == pytest.approx(OPTIMUM, abs=1e-8)
     log = (folder.path / "run.log").read_text()
     assert log.count("all clients' states are reset") == 2

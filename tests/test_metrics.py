@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedbloom import Task, predict, simulate, simulation
-from fedbloom.tasks import workload
 
 
 class Skewed(Blobs):
@@ -29,8 +28,8 @@ class Skewed(Blobs):
 def test_central_and_federated_metrics_are_scikit_learns_on_the_pooled_predictions():
     settings = {"task": Skewed, "num_clients": 4, "fraction_evaluate": 1, "holdout": 0.3}
     result = quick(**settings)
-    with simulation.opened(settings | {"out": "again"}) as folder:
-        loaded = workload.load(folder.settings())
+    with simulation.opened(settings | {"out": "again"}) as (_, experiment):
+        loaded = experiment.workload
         held = [loaded.held_out(c).dataset[loaded.held_out(c).indices] for c in range(4)]
         assert not set(loaded.held_out(0).indices) & set(loaded.train_data(0).indices)
     model, row = Skewed().model(), result.history[-1]

@@ -40,7 +40,7 @@ def test_a_frozen_pretrained_backbone_stays_whole_and_is_not_sent():
     ]
     assert result.history[-1]["bytes"] < 4 * sum(v.numel() for v in published.values()) / 100
     torchvision.models.resnet18(num_classes=3).load_state_dict(result.state_dict)
-    assert load("set", **settings).schema.mean == (0.485, 0.456, 0.406)
+    assert load("set", **settings).data_schema.mean == (0.485, 0.456, 0.406)
 
 
 def test_a_run_can_start_from_another_runs_model():

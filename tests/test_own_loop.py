@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from federations import ALGORITHMS, Blobs, Point, blobs, federate, strategy
+from federations import ALGORITHMS, Blobs, Point, blobs, federate, instruction, strategy
 from flwr.client import NumPyClient
 from torch import nn
 
@@ -101,7 +101,7 @@ def test_a_rich_loop_follows_the_papers(algorithm, kind):
 
 def begin(model, optimizer, algorithm="scaffold", store=None, **config):
     arrays = {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
-    (sent,) = strategy(algorithm).instruct(arrays, [0], 1)
+    sent = instruction(algorithm, arrays)
     return local_training(model, optimizer, (list(arrays.values()), sent | config), store)
 
 

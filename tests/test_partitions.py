@@ -3,9 +3,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from fedbloom.core import cohorts
 from fedbloom.data.partitions import members, partition
 from fedbloom.errors import SettingsError
-from fedbloom.server import cohorts
+from fedbloom.method import Method
 from fedbloom.settings import Settings
 
 
@@ -89,8 +90,9 @@ def test_nodes_get_work_that_differs_by_at_most_one_client(costs, nodes):
 
 
 def test_cohorts_and_stragglers_have_the_sizes_asked_for():
-    cohort = cohorts.sample(np.arange(100), 0.29, 0, "cohort", 1)
+    method = Method(Settings.parse({"fraction-train": 0.29}))
+    cohort = method.cohort(np.arange(100), 1)
     assert len(set(cohort)) == 29
-    assert cohort != cohorts.sample(np.arange(100), 0.29, 0, "cohort", 2)
-    shares = cohorts.work_shares(cohort[:10], Settings.parse({"stragglers": 0.9}), 1)
+    assert cohort != method.cohort(np.arange(100), 2)
+    shares = cohorts.work_shares(cohort[:10], 0.9, np.random.default_rng(0))
     assert sum(0 < share < 1 for share in shares.values()) == 9

@@ -5,15 +5,15 @@ import math
 import numpy as np
 import pytest
 import torch
-from federations import Blobs, Bowls, quick, same
+from federations import Blobs, Bowls, followed, quick, same
 from samples import POOLED, load, site_tables, table_rows, write
 from scipy import stats
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedbloom import Task, simulate, simulation
+from fedbloom import Task, simulate
 from fedbloom.errors import SettingsError
-from fedbloom.server import privacy
+from fedbloom.privacy import noise
 
 DP = {"dp_clip_norm": 1, "dp_noise_multiplier": 1}
 
@@ -41,10 +41,10 @@ class Still(Task):
 )
 def test_the_noise_has_the_deviation_of_the_formula(settings):
     settings = {"fraction_train": 0.5, "dp_clip_norm": 0.3, "dp_noise_multiplier": 2} | settings
-    noise = quick(Still, rounds=1, **settings).state_dict["weight"].double()
+    model = quick(Still, rounds=1, **settings).state_dict["weight"].double()
     expected = settings.get("server_learning_rate", 1) * 2 * 0.3 / (settings["fraction_train"] * 4)
-    assert noise.std().item() == pytest.approx(expected, rel=0.03)
-    assert stats.kstest(noise.flatten() / expected, "norm").pvalue > 1e-9
+    assert model.std().item() == pytest.approx(expected, rel=0.03)
+    assert stats.kstest(model.flatten() / expected, "norm").pvalue > 1e-9
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -80,13 +80,12 @@ def test_sampling_is_poisson_and_ignores_the_seed():
                 seen[-1] += len(inputs) == 1
                 return inputs
 
-        def listener(event):
+        def listener(*_):
             seen.append(0)
 
         settings = {"task": Counted([(1, 0)] * 20, [1] * 20), "num_clients": 20, "local_epochs": 1}
         seen.append(0)
-        with simulation.opened(settings | DP | {"fraction_train": 0.3, "rounds": 60}) as folder:
-            simulation.Engine("local").run(folder, listener)
+        followed(listener, **settings, **DP, fraction_train=0.3, rounds=60)
         return seen[-62:-2]
 
     first, second = cohorts(), cohorts()
@@ -97,7 +96,7 @@ def test_sampling_is_poisson_and_ignores_the_seed():
 
 def test_the_same_seed_gives_other_noise():
     assert not same(quick(Still, **DP).state_dict, quick(Still, **DP).state_dict)
-    assert privacy.uniform(1000).min() > 0
+    assert noise.uniform(1000).min() > 0
 
 
 def test_epsilon_is_a_valid_and_close_bound_and_carries_over_a_resume():
@@ -143,7 +142,7 @@ def test_what_would_void_the_guarantee_is_refused(task, settings, reason):
 
 
 def test_a_table_is_scaled_without_looking_at_it():
-    schema = load(write("t.csv", [["a", "b", "label"], *table_rows()]), **DP).schema
+    schema = load(write("t.csv", [["a", "b", "label"], *table_rows()]), **DP).data_schema
     assert (schema.log, schema.mean) == (True, ())
 
 

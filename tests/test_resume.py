@@ -10,7 +10,7 @@ from unittest.mock import ANY
 import numpy as np
 import pytest
 import torch
-from federations import ALGORITHMS, Blobs, distance, quick, same, without_times
+from federations import ALGORITHMS, Blobs, distance, followed, quick, same, without_times
 from samples import table_rows, write
 
 from fedbloom import simulate, simulation
@@ -39,12 +39,11 @@ def test_two_rounds_and_two_more_are_four(algorithm):
 
 
 def train_until_killed(settings, running):
-    def listener(event):
+    def listener(event, _):
         if "start" in event:
             running.send(True)
 
-    with simulation.opened(settings) as folder:
-        simulation.Engine("local").run(folder, listener)
+    followed(listener, **settings)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -185,20 +184,17 @@ def test_a_full_disk_stops_the_run_with_the_checkpoint_whole(algorithm, room):
     """The limit on a file's size fails first the checkpoint, or first a client's state."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def listener(event):
+    def listener(event, _):
         if event.get("row", {}).get("round") == 2:
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
 
     settings = {"task": Blobs, "algorithm": algorithm, "rounds": 4, "local_epochs": 1}
     try:
-        with (
-            pytest.raises(FedbloomError, match="File too large"),
-            simulation.opened(settings) as folder,
-        ):
-            simulation.Engine("local").run(folder, listener)
+        with pytest.raises(FedbloomError, match="File too large"):
+            followed(listener, **settings, out="full")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert same(resume(folder.path).state_dict, simulate(**settings, progress=False).state_dict)
+    assert same(resume("full").state_dict, simulate(**settings, progress=False).state_dict)
 
 
 def test_changed_data_behind_a_sliding_window_is_refused():

@@ -12,7 +12,7 @@ from fedbloom import simulation
 from fedbloom.clients.state import DiskStore
 from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import FedbloomError, QuorumError, SettingsError
-from fedbloom.privacy import fixed_point
+from fedbloom.privacy import masks
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.server.nodes import Nodes
 
@@ -105,6 +105,6 @@ def test_one_client_a_round_is_refused():
 
 @given(st.lists(st.floats(-1e30, 1e30), min_size=1, max_size=5))
 def test_digits_add_up_to_the_sum_at_any_scale(values):
-    digits = [fixed_point.to_digits(np.array([value])) for value in values]
-    assert np.abs(digits).max() < fixed_point.LIMIT
-    assert fixed_point.from_digits(sum(digits)).item() == pytest.approx(fsum(values), abs=1e-27)
+    digits = [masks.to_digits(np.array([value])) for value in values]
+    assert np.abs(digits).max() < masks.LIMIT
+    assert masks.from_digits(sum(digits)).item() == pytest.approx(fsum(values), abs=1e-27)

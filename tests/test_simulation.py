@@ -168,12 +168,14 @@ def test_a_diverging_run_stops_with_advice(clip):
 @pytest.mark.parametrize("name", ["logistic", "mlp", "lenet", "resnet18"])
 @pytest.mark.parametrize("shape", [(1, 8, 8), (1, 28, 28), (3, 32, 32), (3, 17, 45)])
 def test_models_fit_the_data(name, shape):
-    model = named.build(name, Schema(classes=tuple("abcdefg"), shape=shape))
+    model = named.build(Settings(model=name), Schema(classes=tuple("abcdefg"), shape=shape))
     assert model(torch.zeros(2, *shape)).shape == (2, 7)
 
 
 def test_lenet_has_the_published_size():
-    model = named.build("lenet", Schema(classes=tuple("0123456789"), shape=(1, 28, 28)))
+    model = named.build(
+        Settings(model="lenet"), Schema(classes=tuple("0123456789"), shape=(1, 28, 28))
+    )
     expected = 6 * 26 + 16 * (6 * 25 + 1) + 120 * 257 + 84 * 121 + 10 * 85
     assert sum(p.numel() for p in model.parameters()) == expected
 

@@ -14,14 +14,15 @@ from PIL import Image
 from samples import POOLED, SITE_KINDS, image_folder, site_tables, table_rows, write
 
 from fedbloom import simulate
-from fedbloom.config import anchored, read_toml
+from fedbloom.config import anchored, read_toml, to_toml
 from fedbloom.deploy import keys
 from fedbloom.deploy.kit import ServerFile, SiteFile
 from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import DataError, QuorumError
+from fedbloom.method import method_for
 from fedbloom.node.app import app
 from fedbloom.runs.folder import RunFolder
-from fedbloom.server import experiment
+from fedbloom.server import rounds
 from fedbloom.tasks import consensus
 
 
@@ -47,8 +48,9 @@ def deploy(listener=lambda _: None, offline=(), **changes):
     home = Path("kit/server").absolute()
     server = ServerFile.read(home)
     settings = server.settings(anchored(read_toml(home / "config.toml") | changes, home))
+    settings = method_for(settings).settings
     folder = RunFolder.create(settings, home)
-    folder.write("config.toml", settings.to_toml())
+    folder.write("config.toml", to_toml(settings, folder.path))
     grid = Recorded(app, len(server.sites))
     grid.replies, nodes = [], dict(zip(server.sites, grid.contexts, strict=True))
     for name, node in nodes.items():
@@ -58,7 +60,7 @@ def deploy(listener=lambda _: None, offline=(), **changes):
         )
     for name in offline:
         del grid.contexts[nodes[name]]
-    experiment.run_at_sites(folder, grid, listener, nodes)
+    rounds.at_sites(folder, grid, listener, nodes)
     return torch.load(folder.path / "model.pt"), grid.replies
 
 
@@ -136,7 +138,7 @@ def test_a_site_takes_no_path_from_the_server(init):
     told = site.settings(
         {"dataset": "/etc", "test-data": "/etc", "data-dir": "/etc", "debug": True}
     )
-    assert "/etc" not in told.to_toml()
+    assert "/etc" not in str(told)
     assert not told.debug
 
 
@@ -283,4 +285,4 @@ def test_private_sites_send_no_loss_and_no_statistics(init, options):
     _, replies = deploy(lambda event: rows.extend([event["row"]] if "row" in event else []))
     assert [set(row) for row in rows] == [{"round", "epsilon", "seconds"}] * 3
     assert "moments" not in str(replies)
-    assert set(re.findall(r'"loss_sum":([^,]+)', str(replies))) == {"0.0"}
+    assert set(re.findall(r'"loss_sum": ([^,]+)', str(replies))) == {"0.0"}

@@ -15,6 +15,7 @@ from federations import (
     blobs,
     bowl_clients,
     federate,
+    instruction,
     message_app,
     strategy,
 )
@@ -242,7 +243,7 @@ def test_a_node_that_outlasts_the_timeout_gets_no_more_work_until_it_answers():
 
 
 def test_plain_fedavg_sends_a_client_nothing_of_its_own():
-    assert strategy("fedavg").instruct({"x": np.zeros(1)}, [5], 1) == [{}]
+    assert instruction("fedavg", {"x": np.zeros(1)}) == {}
 
 
 def test_a_short_classic_run_whose_clients_all_raise_does_not_complete():

@@ -2,13 +2,15 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from federations import closed, federation
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedbloom import jobs
+from fedbloom.core.layout import Layout
+from fedbloom.core.reducers import Sum
+from fedbloom.core.replies import Reply
 from fedbloom.strategies import FedAvg
-from fedbloom.strategies.layout import Layout
-from fedbloom.strategies.sums import Sum
 
 values = st.floats(-1e3, 1e3, width=32)
 clients = st.lists(st.tuples(st.integers(1, 10**5), values, st.integers(0, 10**6)), min_size=1)
@@ -16,16 +18,19 @@ clients = st.lists(st.tuples(st.integers(1, 10**5), values, st.integers(0, 10**6
 
 @given(clients, values, st.integers(1, 4))
 def test_the_running_sum_gives_the_exact_weighted_mean_however_it_is_grouped(replies, x, nodes):
-    model, layout = [np.float32([x]), np.array(5)], Layout("10")
-    total = Sum()
-    for node in range(nodes):
-        partial = Sum()
+    model, layout, sums = (
+        {"w": np.float32([x]), "n": np.array(5)},
+        Layout.from_flags("wn", "10"),
+        [],
+    )
+    for node in range(min(nodes, len(replies))):
+        partial, counts = Sum(), {}
         for client in range(node, len(replies), nodes):
-            count, y, counter = replies[client]
-            parts = layout.changes(model, [np.float32([y]), np.array(counter)])
-            partial.add(parts, count, {client: count})
-        total.add(partial.parts, 1, partial.weights)
-    weight, counter = FedAvg().advance(model, layout, total)
+            counts[client], y, counter = replies[client]
+            trained = {"w": np.float32([y]), "n": np.array(counter)}
+            partial.add(layout.changes(model, trained), counts[client])
+        sums.append(Reply(counts, partial.parts, summed=True))
+    weight, counter = closed(federation(FedAvg(), layout), model, sums).values()
 
     examples = sum(count for count, _, _ in replies)
     means = [sum(r[0] * Fraction(r[i]) for r in replies) / examples for i in (1, 2)]
@@ -37,9 +42,11 @@ def test_the_running_sum_gives_the_exact_weighted_mean_however_it_is_grouped(rep
 
 def test_unchanged_buffers_come_back_whole():
     model = [np.zeros(1), np.array([2**62 + 1]), np.array([-np.inf, 0.5]), np.array([True, False])]
-    layout, total = Layout("1000"), Sum()
-    total.add(layout.changes(model, model), 3, {0: 3})
-    for before, after in zip(model, FedAvg().advance(model, layout, total), strict=True):
+    model, layout = dict(zip("abcd", model, strict=True)), Layout.from_flags("abcd", "1000")
+    moved = closed(
+        federation(FedAvg(), layout), model, [Reply({0: 3}, layout.changes(model, model))]
+    )
+    for before, after in zip(model.values(), moved.values(), strict=True):
         np.testing.assert_array_equal(after, before, strict=True)
 
 
@@ -51,5 +58,6 @@ def test_a_packed_model_comes_back_whole():
         np.zeros((0, 2)),
         np.eye(2) > 0,
     ]
-    for before, after in zip(model, jobs.unpack(jobs.pack(model), model), strict=True):
+    named = dict(enumerate(model))
+    for before, after in zip(model, jobs.unpack(jobs.pack(named), named).values(), strict=True):
         np.testing.assert_array_equal(after, before, strict=True)

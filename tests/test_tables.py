@@ -81,8 +81,11 @@ def test_the_natural_partition_makes_a_client_of_each_site():
     sites = ["site10", "site2", "site2"]
     write("t.csv", [["Site", *HEADER], *([sites[i % 3], *row] for i, row in enumerate(ROWS))])
     task = load("t.csv", partition="natural", client_column="site", test_fraction=0)
-    assert (task.schema.clients, task.schema.features) == (("site2", "site10"), ("length", "mass"))
-    assert [sorted(set(held.tolist())) for held in task.survey().labels] == [[1, 2], [0]]
+    assert (task.data_schema.clients, task.data_schema.features) == (
+        ("site2", "site10"),
+        ("length", "mass"),
+    )
+    assert [sorted(set(held.tolist())) for held in task.survey_data().labels] == [[1, 2], [0]]
     write("test.csv", [HEADER, *ROWS[:3]])  # it needs no site column
     apart = load("t.csv", partition="natural", client_column="site", test_data="test.csv")
     assert len(apart.test_data()) == 3

@@ -10,8 +10,11 @@ from federations import (
     Point,
     Q,
     bowl_clients,
+    closed,
     distance,
     federate,
+    federation,
+    instruction,
     quick,
     strategy,
 )
@@ -20,8 +23,10 @@ from hypothesis import strategies as st
 
 from fedbloom.clients import local_training
 from fedbloom.core import wire
-from fedbloom.strategies.layout import Layout
-from fedbloom.strategies.sums import Sum
+from fedbloom.core.layout import Layout
+from fedbloom.core.reducers import Sum
+from fedbloom.core.replies import Reply
+from fedbloom.core.round import Round
 
 ZERO = [np.zeros(1)]
 
@@ -72,28 +77,31 @@ def test_simulate_reaches_the_optimum_in_float64_with_partial_participation():
     assert x.item() == pytest.approx(optimum, abs=1e-8)
 
 
+def serving(algorithm, **options):
+    return federation(strategy(algorithm, **options), Layout.from_flags("x", "1"))
+
+
 def one_step(server, replies, population):
-    server.open_round(population, ZERO)
-    total = Sum()
-    for client, parts in enumerate(replies):
-        vectors = {name: np.array([value], float) for name, value in parts.items()}
-        total.add(vectors | {"buffers": np.zeros(0)}, 1, {client: 1})
-    return server.advance(ZERO, Layout("1"), total)[0].item()
+    server.ledger.size = population
+    vectors = [{name: np.array([value], float) for name, value in r.items()} for r in replies]
+    replies = [Reply({i: 1}, parts | {"buffers": np.zeros(0)}) for i, parts in enumerate(vectors)]
+    return closed(server, {"x": ZERO[0]}, replies)["x"].item()
 
 
 def test_scaffold_divides_the_variates_changes_by_the_population():
-    server = strategy("scaffold")
+    server = serving("scaffold")
     one_step(server, [{"update": 0, "control": 2}, {"update": 0, "control": 4}], population=4)
-    assert server.control.item() == (2 + 4) / 4
+    told = Round(server, 2, {"x": ZERO[0]}, [0], Sum()).config
+    assert wire.decode(told[wire.VECTOR + "control"]).item() == (2 + 4) / 4
 
 
 def test_fednova_scales_the_normalised_mean_by_the_mean_work():
     replies = [{"update": 1 / 1, "work": 1}, {"update": 9 / 9, "work": 9}]
-    assert one_step(strategy("fednova"), replies, population=2) == -5.0
+    assert one_step(serving("fednova"), replies, population=2) == -5.0
 
 
 def test_server_momentum_and_learning_rate():
-    server = strategy("fedavg", server_learning_rate=0.5, server_momentum=0.9)
+    server = serving("fedavg", server_learning_rate=0.5, server_momentum=0.9)
     moves = [one_step(server, [{"update": 1}], 1) for _ in range(3)]
     assert moves == pytest.approx([-0.5 * 1, -0.5 * 1.9, -0.5 * 2.71])
 
@@ -102,7 +110,7 @@ def constant_gradient(algorithm, steps, server=None, **sgd):
     """The reply of a client whose gradient is always 1."""
     model = Point()
     optimizer = torch.optim.SGD(model.parameters(), **sgd)
-    (config,) = strategy(algorithm, **server or {}).instruct({"x": ZERO[0]}, [0], 1)
+    config = instruction(algorithm, {"x": ZERO[0]}, **server or {})
     with local_training(model, optimizer, (ZERO, config), None) as training:
         for _ in range(steps):
             model.x.grad = torch.ones_like(model.x)

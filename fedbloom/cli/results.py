@@ -87,5 +87,11 @@ def _predict(args: argparse.Namespace) -> None:
     rows = [("input", "label", "probability"), *zip(found.inputs, found.labels, sure, strict=True)]
     if args.out:
         write_csv(args.out, rows)
-    else:
-        sys.stdout.write(csv_text(rows))
+        return
+    try:
+        (text := csv_text(rows)).encode(sys.stdout.encoding)
+    except UnicodeError:
+        raise SettingsError(
+            f"The labels cannot be printed in {sys.stdout.encoding}: use --out."
+        ) from None
+    sys.stdout.write(text)

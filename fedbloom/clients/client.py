@@ -12,11 +12,13 @@ from flwr.client import NumPyClient
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from fedbloom.clients import loop, messages, tensors
-from fedbloom.clients.hook import Fit, LocalTraining, local_training, rule_asked_for
+from fedbloom.algorithms.rule import LocalRule
+from fedbloom.clients import loop, messages
+from fedbloom.clients.hook import FitReply, LocalTraining, rule_asked_for
 from fedbloom.clients.state import StateStore
 from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError
+from fedbloom.models import tensors
 from fedbloom.tasks import batches, metrics
 
 
@@ -50,18 +52,30 @@ class TorchClient(NumPyClient):
     def get_parameters(self, config: Config) -> list[Vector]:
         return [tensors.as_numpy(tensor).copy() for tensor in self.model.state_dict().values()]
 
-    def fit(self, parameters: list[Vector], config: Config) -> Fit:
+    def fit(self, parameters: list[Vector], config: Config) -> FitReply:
         if self.rule not in (None, asked := rule_asked_for(config)):
             raise ProtocolError(
                 f"{type(self).__name__} runs {self.rule}, but the server asks for {asked}. Use "
                 "fedbloom's strategy of that name, or TorchClient, which follows the server."
             )
-        optimizer = self._optimizer(config)
-        epochs = int(config.get("local-epochs", self.local_epochs))
-        with local_training(self.model, optimizer, (parameters, config), self.context) as training:
-            loss = self._train(training, optimizer, self._batches(epochs))
-        count = batches.count(self.train_data) if training.steps else 0
+        training, count, loss = self.trained(parameters, config)
         return training.reply(count, {"train-loss": loss, "steps": training.steps})
+
+    def trained(
+        self, parameters: list[Vector], config: Config, rule: type[LocalRule] | None = None
+    ) -> tuple[LocalTraining[FitReply], int, float]:
+        """The finished training, the number of examples, and their mean loss."""
+        optimizer = self._optimizer(config)
+        stream = self._batches(int(config.get("local-epochs", self.local_epochs)))
+        training = LocalTraining[FitReply](
+            self.model, optimizer, (parameters, config), self.context, rule
+        )
+        with training:
+            loss, unhooked = loop.train(
+                self.model, optimizer, stream, self.loss, self.max_grad_norm, training.plain
+            )
+        training.rule.steps += unhooked
+        return training, batches.count(self.train_data) if training.steps else 0, loss
 
     def evaluate(self, parameters: list[Vector], config: Config) -> tuple[float, int, Config]:
         if self.test_data is None:
@@ -82,14 +96,6 @@ class TorchClient(NumPyClient):
             loss, count, scores = self.evaluate(*messages.read(message))
             return messages.answer(message, None, count, {"loss": loss, **scores})
         return messages.answer(message, *self.fit(*messages.read(message)))
-
-    def _train(
-        self,
-        training: LocalTraining[Fit],
-        optimizer: torch.optim.Optimizer,
-        stream: Iterable[batches.Batch],
-    ) -> float:
-        return loop.train(self.model, optimizer, stream, self.loss, self.max_grad_norm)
 
     def _optimizer(self, config: Config) -> torch.optim.Optimizer:
         trainable = [p for p in self.model.parameters() if p.requires_grad]

@@ -1,6 +1,7 @@
 """`local_training`: hangs the algorithm that the server asked for on any optimizer."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Generic, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -8,14 +9,17 @@ import torch
 from flwr.app import Context, Message
 from torch import nn
 
-from fedbloom.clients import fednova, fedprox, messages, scaffold, tensors  # noqa: F401
-from fedbloom.clients.rule import RULES, LocalRule
+from fedbloom.algorithms.fedavg import PlainSteps
+from fedbloom.algorithms.rule import LocalRule, rule_named
+from fedbloom.clients import messages
 from fedbloom.clients.state import ContextStore, StateStore
 from fedbloom.core import wire
+from fedbloom.core.layout import Role
 from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError
+from fedbloom.models import tensors
 
-Fit: TypeAlias = tuple[list[Vector], int, Config]
+FitReply: TypeAlias = tuple[list[Vector], int, Config]
 Sent: TypeAlias = tuple[list[Vector], Mapping[str, Any]]
 ReplyT = TypeVar("ReplyT")
 
@@ -34,11 +38,15 @@ class LocalTraining(Generic[ReplyT]):
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
         sent: Sent,
-        store: StateStore | None,
-        wrap: Callable[[list[Vector], int, Config], ReplyT],
+        context: Context | StateStore | None,
+        rule: type[LocalRule] | None = None,
+        wrap: Callable[..., Any] = lambda *reply: reply,
     ) -> None:
-        self._model, self._optimizer, self._store, self._wrap = model, optimizer, store, wrap
+        self._model, self._optimizer, self._wrap = model, optimizer, wrap
+        self._store = ContextStore(context) if isinstance(context, Context) else context
         self._arrays, self._config = sent
+        self._kind = rule or rule_named(rule_asked_for(self._config))
+        self.plain = self._kind is PlainSteps  # then nothing needs the gradients
 
     @property
     def steps(self) -> int:
@@ -46,15 +54,11 @@ class LocalTraining(Generic[ReplyT]):
         return self.rule.steps
 
     def __enter__(self) -> Self:
-        name = rule_asked_for(self._config)
-        if name not in RULES:
-            raise ProtocolError(
-                f"The server asks for the rule {name!r}. Import the module that defines it in "
-                "your client app."
-            )
-        self._tensors = tensors.load(self._model, self._arrays, messages.names_in(self._config))
-        self._trainable = tensors.Trainable(list(self._tensors.values()), self._optimizer)
-        self.rule = RULES[name](self._trainable, self._optimizer, self._config, self._store)
+        loaded = tensors.load(self._model, self._arrays, messages.names_in(self._config))
+        self._tensors, groups = loaded, self._optimizer.param_groups
+        self._layout = tensors.layout_of(loaded, (p for group in groups for p in group["params"]))
+        self._shared = tensors.Shared(self._layout.shared(loaded))
+        self.rule = self._kind(self._shared, self._optimizer, self._config, self._store)
         with torch.no_grad():
             self.rule.begin()
         self._hook = self._optimizer.register_step_pre_hook(self._on_step)
@@ -66,54 +70,52 @@ class LocalTraining(Generic[ReplyT]):
     def reply(self, num_examples: int, metrics: Mapping[str, Any] | None = None) -> ReplyT:
         """What to return to Flower, for a client that trained on `num_examples` examples."""
         metrics = dict(metrics or {})
-        if "0" in self._trainable.flags:  # a model may have replaced a buffer with a new tensor
-            state = self._model.state_dict(keep_vars=True)
-            self._tensors = {name: state[name] for name in self._tensors}
         if wire.RULE not in self._config:  # a strategy that only averages, and wants a model
-            trained = [tensors.as_numpy(tensor).copy() for tensor in self._tensors.values()]
-            return self._wrap(trained, num_examples, metrics)
-        self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
-        parts = self._parts() if num_examples > 0 else {}
-        metrics |= {
-            wire.RULE: self.rule.name,
-            wire.STATE_TO: self._config[wire.STATE_TO],
-            wire.TRAINABLE: self._trainable.flags,
-            wire.STATE_LOST: self.rule.lost_state,
-            wire.PARTS: ",".join(parts or ["update"]),
-        }
-        return self._wrap(list(parts.values()) or [np.zeros(0)], num_examples, metrics)
+            arrays = [array.copy() for array in self._trained().values()]
+        else:
+            parts = self.parts(num_examples) or {"update": np.zeros(0)}
+            arrays = list(parts.values())
+            metrics |= {
+                wire.RULE: self.rule.name,
+                wire.STATE_TO: self._config[wire.STATE_TO],
+                wire.TRAINABLE: self._layout.flags,
+                wire.STATE_LOST: self.rule.lost_state,
+                wire.PARTS: ",".join(parts),
+            }
+        reply: ReplyT = self._wrap(arrays, num_examples, metrics)
+        return reply
 
-    def _parts(self) -> dict[str, Vector]:
-        plain = type(self.rule) is LocalRule
-        if not self.steps and not plain:
+    def parts(self, num_examples: int) -> dict[str, Vector]:
+        """The vectors of the reply. This also stores the client's new state."""
+        if num_examples <= 0:
+            return {}
+        if not self.steps and not self.plain:
             raise ProtocolError(
                 f"The optimizer given to local_training took no step, so {self.rule.name} was "
                 "not applied. Train with that same optimizer, inside the `with` block."
             )
-        update, before, after = np.empty(self._trainable.size, self._trainable.dtype), [], []
-        rest = update
-        entries = zip(self._tensors.items(), self._arrays, self._trainable.flags, strict=True)
-        for (name, tensor), x, flag in entries:
-            if flag == "1":
-                out, rest = rest[: x.size].reshape(x.shape), rest[x.size :]
-                np.subtract(x, tensors.as_numpy(tensor), out=out, dtype=update.dtype)
-                continue
-            before.append(x)
-            after.append(tensors.as_numpy(tensor))
-            trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad
-            if trained and not plain and not np.array_equal(x, after[-1]):
+        before, after = dict(zip(self._tensors, self._arrays, strict=True)), self._trained()
+        for name in () if self.plain else self._layout.named(Role.FROZEN):
+            if self._tensors[name].requires_grad and not np.array_equal(before[name], after[name]):
                 raise ProtocolError(
                     f"{name} was trained, but not by the optimizer given to local_training, so "
                     f"{self.rule.name} was not applied to it. Use one optimizer, with groups."
                 )
-        parts = {**self.rule.reply(update), "buffers": wire.difference(before, after)}
+        self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
+        changes = self._layout.changes(before, after, self._shared.dtype)
+        parts = {**self.rule.reply(changes["update"]), "buffers": changes["buffers"]}
         self.rule.save_state()
         return parts
+
+    def _trained(self) -> dict[str, Vector]:
+        # A model may have replaced a buffer with a new tensor.
+        state = self._model.state_dict() if "0" in self._layout.flags else self._tensors
+        return {name: tensors.as_numpy(state[name]) for name in self._tensors}
 
     def _on_step(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if type(self.rule) is LocalRule:
+        if self.plain:
             self.rule.steps += 1
             return None
         if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "grad_scale"):
@@ -154,7 +156,7 @@ def local_training(
     optimizer: torch.optim.Optimizer,
     received: Sent,
     context: Context | StateStore | None,
-) -> LocalTraining[Fit]: ...
+) -> LocalTraining[FitReply]: ...
 
 
 def local_training(
@@ -172,10 +174,7 @@ def local_training(
     Entering loads the global model. `received` is the `Message`, or `(parameters, config)` in a
     `NumPyClient`; `reply` then gives a `Message`, or what `fit` returns.
     """
-    store = ContextStore(context) if isinstance(context, Context) else context
     if isinstance(received, Message):
-        sent = messages.read(received)
-        return LocalTraining(
-            model, optimizer, sent, store, lambda *fit: messages.answer(received, *fit)
-        )
-    return LocalTraining(model, optimizer, received, store, lambda *fit: fit)
+        wrap = partial(messages.answer, received)
+        return LocalTraining(model, optimizer, messages.read(received), context, wrap=wrap)
+    return LocalTraining(model, optimizer, received, context)

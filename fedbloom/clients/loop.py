@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedbloom.kernels import dense
 from fedbloom.tasks.batches import Batch, to_device
 
 
@@ -20,15 +21,23 @@ def train(
     batches: Iterable[Batch],
     loss_fn: Callable[[Any, Any], Tensor],
     max_grad_norm: float,
-) -> float:
-    """Take a step on each batch. Returns the mean loss of an example."""
+    plain: bool,
+) -> tuple[float, int]:
+    """Take a step on each batch. Returns the mean loss of an example, and the kernel's steps.
+
+    `plain` says that no rule needs the gradients, so a kernel may do without them.
+    """
     model.train()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     device = parameters[0].device
     norms = [norm for norm in batch_norms(model) if norm.training]
+    kernel = dense.Steps.fitting(model, optimizer, loss_fn, max_grad_norm) if plain else None
     losses, sizes = [], []
     for batch in batches:
         inputs, targets = to_device(batch, device)
+        if kernel and kernel.takes(inputs, targets):
+            kernel.step(inputs, targets)
+            continue
         for norm in norms:  # one example has no statistics of its own: use the running ones
             norm.training = len(targets) > 1
         for parameter in parameters:
@@ -40,10 +49,14 @@ def train(
         optimizer.step()
         losses.append(loss.detach())
         sizes.append(len(targets))
+    if kernel and kernel.labels:
+        losses.append(kernel.mean_loss())
+        sizes.append(sum(map(len, kernel.labels)))
     if not sizes:
-        return math.nan
+        return math.nan, 0
     values = torch.stack(losses).flatten().tolist()
-    return math.fsum(v * size for v, size in zip(values, sizes, strict=True)) / sum(sizes)
+    total = math.fsum(value * size for value, size in zip(values, sizes, strict=True))
+    return total / sum(sizes), len(kernel.labels) if kernel else 0
 
 
 def _clip(gradients: list[Tensor], bound: float) -> None:

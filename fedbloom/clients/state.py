@@ -1,5 +1,6 @@
 """Where a client keeps its state between rounds: always at most two versions of it."""
 
+import threading
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context
 
+from fedbloom import files
 from fedbloom.core.wire import Vector
 
 
@@ -44,6 +46,7 @@ class DiskStore:
     """In a folder of one client's own, a file a version. The archive's checksum shows damage."""
 
     folder: Path
+    abandoned: threading.Event | None = None  # once set, a later round's state must not be touched
 
     def load(self, version: int) -> dict[str, Vector] | None:
         try:
@@ -53,9 +56,11 @@ class DiskStore:
             return None
 
     def save(self, version: int, state: Mapping[str, Any], keep: int) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for path in self.folder.glob("*.npz"):
+        if self.abandoned and self.abandoned.is_set():
+            return
+        files.make_folder(self.folder)
+        for path in self.folder.glob("*.npz*"):
             if path.stem != str(keep):
                 path.unlink(missing_ok=True)
-        # No rename is needed: the server names this version only after the reply has arrived.
-        np.savez(self.folder / f"{version}.npz", **state)
+        with files.replacing(self.folder / f"{version}.npz") as file:
+            np.savez(file, **state)

@@ -10,9 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fedbloom.algorithms import ALGORITHMS
 from fedbloom.config import anchored
 from fedbloom.errors import SettingsError
-from fedbloom.settings import ALGORITHMS, DEFAULTS, Settings
+from fedbloom.settings import DEFAULTS, Settings
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,12 @@ from fedbloom import simulation
 from fedbloom.comparison.plan import Plan, Trial, default_folder
 from fedbloom.comparison.table import Outcome, Table
 from fedbloom.errors import DivergedError, RunFolderError, SettingsError
+from fedbloom.experiment import Experiment
+from fedbloom.isolation import isolated
 from fedbloom.runs import plots
 from fedbloom.runs.folder import RunFolder, write_csv
 from fedbloom.runs.progress import Listener
+from fedbloom.settings import Settings
 
 
 def compare(
@@ -19,7 +22,7 @@ def compare(
     trials, out = plan.trials(base), Path(base.get("out") or default_folder(base))
     if (out / "config.toml").exists():
         raise RunFolderError(f"{out} is a single run's folder. Choose another `out`.")
-    _check([trial for trial in trials if not (out / trial.folder).exists()])
+    _check([trial for trial in trials if not (out / trial.folder / "config.toml").exists()])
     groups: dict[str, list[Outcome]] = {}
     for number, trial in enumerate(trials, 1):
         listener({"note": f"[{number}/{len(trials)}] {trial.group}, seed {trial.settings['seed']}"})
@@ -43,7 +46,8 @@ def _check(trials: list[Trial]) -> None:
     """Try a run of each group, so that a fault in the last does not show hours later."""
     for trial in {trial.group: trial for trial in trials}.values():
         try:
-            simulation.check(trial.settings)
+            with isolated():
+                Experiment.tried(Settings.parse(trial.settings))
         except SettingsError as error:
             error.add_note(f"This stops {trial.group}, so nothing was run.")
             raise
@@ -55,14 +59,15 @@ def _outcome(
     begun = (folder.path / "config.toml").exists()
     values = trial.settings | {"resume" if begun else "out": str(folder.path)}
     try:
-        with simulation.opened(values) as opened:  # also checks a finished run's settings and data
-            ended = opened.summary()
+        # This also checks a finished run's settings, data and code.
+        with simulation.opened(values) as (_, experiment):
+            ended = folder.summary()
             if ended and (
                 ended["status"] != "finished" or ended["rounds"] == values["num-server-rounds"]
             ):
                 listener({"note": f"Already {ended['status']}."})
             else:
-                engine.run(opened, listener)
+                engine.run(folder, experiment, listener)
     except DivergedError as error:
         listener({"summary": str(error)})
     except SettingsError as error:

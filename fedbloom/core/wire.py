@@ -1,13 +1,14 @@
 """What the server half and the client half send each other. docs/wire.md is the contract."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 Vector: TypeAlias = NDArray[Any]
+Model: TypeAlias = Mapping[str, Vector]  # the arrays that travel, by name
 Scalar: TypeAlias = bool | bytes | float | int | str
 Config: TypeAlias = dict[str, Scalar]
 
@@ -41,12 +42,6 @@ def decode(data: bytes) -> Vector:
 def flatten(arrays: Sequence[Vector], dtype: DTypeLike = np.float64) -> Vector:
     """Join arrays into one vector, each in C order."""
     return np.concatenate([np.empty(0, dtype), *(np.ravel(array) for array in arrays)], dtype=dtype)
-
-
-def difference(before: Sequence[Vector], after: Sequence[Vector]) -> Vector:
-    """Flat `before - after`. An unchanged infinity, as in an attention mask, differs by zero."""
-    x, y = flatten(before), flatten(after)
-    return np.asarray(np.subtract(x, y, out=np.zeros_like(x), where=x != y))
 
 
 def weight(count: float, weighting: Scalar) -> float:

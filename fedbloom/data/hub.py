@@ -95,7 +95,7 @@ def _images(split: Any, column: str, places: list[str]) -> Images:
 
 def partition(data: Data, settings: Settings) -> list[Vector]:
     """The partitioner sees the class numbers as "label", and any client-column."""
-    partitioner = references.find("partition", settings.partition)
+    partitioner = references.find(settings, "partition")
     if not isinstance(partitioner, _import("flwr_datasets.partitioner").Partitioner):
         raise SettingsError(
             f"partition: {settings.partition} is not a Flower Datasets Partitioner."

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedbloom.core.wire import Vector
 from fedbloom.data.listing import Listing, Problems
-from fedbloom.errors import DataError
+from fedbloom.errors import DataError, legible
 
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "?"}
 _NUMBER = re.compile(r"[-+]?\d{1,30}([.,]\d+)?")
@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[-+]?\d{1,30}([.,]\d+)?")
 
 def clean(label: str) -> str:
     """One spelling for what spreadsheets write in several: 3, 3.0, "3,00" and 03 are "3"."""
-    label = unicodedata.normalize("NFC", label.strip()).replace("\xa0", " ")
+    label = unicodedata.normalize("NFC", legible(label).strip()).replace("\xa0", " ")
     if whole := re.fullmatch(r"([-+]?\d{1,30})([.,]0{1,2})?", label):
         return str(int(whole[1]))
     return label.replace(",", ".") if _NUMBER.fullmatch(label) else label

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from fedbloom import handover
-from fedbloom.config import anchored, read_toml
+from fedbloom.config import anchored, read_toml, to_toml
 from fedbloom.deploy import keys, proxy
 from fedbloom.deploy.kit import ServerFile
 from fedbloom.engines import bundle, flower, superlink
 from fedbloom.engines.guard import guarded
 from fedbloom.errors import EngineError, FedbloomError, SettingsError
+from fedbloom.method import method_for
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
 from fedbloom.server import preparation, sites
@@ -39,16 +40,16 @@ def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder
         raise SettingsError(f"Two sites in {home / 'sites'} have the same key.")
 
     sys.path.append(str(home))  # for the kit's own modules
-    preparation.check_algorithm(settings)
+    settings = method_for(settings).settings
     folder = RunFolder(Path(settings.out))
     if not (folder.path / "config.toml").exists() or folder.settings().dataset != SITES:
         RunFolder.create(settings, home)
     with folder.locked("owner"):
         with folder.locked("writer", patience=10):
             if agreement := sites.agreed(folder):
-                preparation.reopen(folder, settings.values(), agreement.workload)
+                preparation.reopen(folder, settings.values(), agreement.experiment)
             else:
-                folder.write("config.toml", settings.replace(out="").to_toml())
+                folder.write("config.toml", to_toml(settings.replace(out=""), folder.path))
         try:
             _serve(home, server, folder, fingerprints, listener)
         except (KeyboardInterrupt, FedbloomError) as error:
@@ -69,13 +70,11 @@ def _serve(
     ca = str(home / "ca.crt")
     superlink.connect(flower_home, address=f"127.0.0.1:{port}", **{"root-certificates": ca})
     env = superlink.environment(flower_home) | {
-        handover.EVENTS: str(scratch / "events"),
-        handover.SITES: str(scratch / "sites.json"),
+        handover.FOLDER: str(scratch),
         **dict.fromkeys(["XDG_DATA_HOME", "XDG_CONFIG_HOME"], str(scratch)),  # Caddy's
     }
-    (scratch / "events").touch()
     (scratch / "caddy.json").write_text(proxy.config(home, server, port, fingerprints))
-    bundle.write_app(scratch / "app", {"resume": str(folder.path)})
+    bundle.write_app(scratch / "app", {})
     link = [
         "flower-superlink",
         "--host",
@@ -92,9 +91,7 @@ def _serve(
         superlink.wait_for_port(port, running[0], log)
         with ThreadPoolExecutor(8) as pool:
             node_ids = pool.map(partial(_register, home, env), server.sites)
-        (scratch / "sites.json").write_text(
-            json.dumps(dict(zip(server.sites, node_ids, strict=True)))
-        )
+        handover.give(scratch, folder=folder, sites=dict(zip(server.sites, node_ids, strict=True)))
         caddy = ["caddy", "run", "--config", str(scratch / "caddy.json")]
         for command in (caddy, ["flwr", "run", str(scratch / "app"), "--stream"]):
             running.append(stack.enter_context(guarded(command, env, log)))

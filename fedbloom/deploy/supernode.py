@@ -95,7 +95,7 @@ def _run_node(home: Path, file: SiteFile, say: Say) -> None:
 
 
 def _check_data(home: Path, file: SiteFile) -> str:
-    from fedbloom.node.work import holdings
+    from fedbloom.node.worker import holdings
 
     sys.path.append(str(home))
     site = file.site(home)

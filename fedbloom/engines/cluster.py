@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fedbloom import __version__, references
+from fedbloom import __version__
 from fedbloom.engines import superlink
 from fedbloom.errors import SettingsError
 
@@ -30,8 +30,6 @@ def check_address(address: str) -> None:
 
 def check(address: str, folder: Path) -> dict[str, float]:
     """Returns the cluster's resources, or raises what its machines lack."""
-    if references.GIVEN:
-        raise SettingsError("A cluster cannot be sent objects: give them as 'module:attr'.")
     command = [sys.executable, "-m", __name__, address, str(folder)]
     env = superlink.environment(folder)
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
@@ -45,16 +43,14 @@ def check(address: str, folder: Path) -> dict[str, float]:
 
 def fingerprint(folder: Path) -> list[int]:
     """Of the data and the model as this machine has them."""
-    from fedbloom.algorithms import strategy_for
+    from fedbloom.experiment import Experiment
     from fedbloom.runs.folder import RunFolder
     from fedbloom.settings import DOWNLOADED
-    from fedbloom.tasks import workload
 
     settings = RunFolder(folder).settings()
     if settings.dataset in DOWNLOADED and not Path(settings.data_dir).is_dir():
         raise SettingsError(f"it lacks the data in {settings.data_dir}")
-    strategy_for(settings)
-    loaded = workload.load(settings)
+    loaded = Experiment(settings).workload
     return [loaded.model_checksum(), *([] if settings.task else [loaded.survey.checksum])]
 
 

@@ -3,20 +3,22 @@
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import cloudpickle
 import psutil
 import torch
 
-from fedbloom import errors, handover, references
+from fedbloom import errors, handover
 from fedbloom.engines import bundle, cluster, superlink
 from fedbloom.engines.guard import guarded
 from fedbloom.errors import EngineError, SettingsError, one_line
+from fedbloom.experiment import Experiment
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
 from fedbloom.settings import Settings
@@ -31,11 +33,14 @@ def check_installed() -> None:
         )
 
 
-def run(folder: RunFolder, listener: Listener, ray_address: str) -> None:
+def run(folder: RunFolder, experiment: Experiment, listener: Listener, ray_address: str) -> None:
+    objects = experiment.settings.objects
+    if ray_address and objects:
+        raise SettingsError("A cluster cannot be sent objects: give them as 'module:attr'.")
     available = cluster.check(ray_address, folder.path) if ray_address else None
-    attempt = partial(
-        _attempt, folder, listener, _resources(folder.settings(), available), ray_address
-    )
+    things = {"folder": folder, "objects": objects, "rule": experiment.method.rule}
+    resources = _resources(experiment.settings, available)
+    attempt = partial(_attempt, things, listener, resources, ray_address)
     for restart in range(1, RESTARTS + 1):
         try:
             return attempt()
@@ -66,22 +71,17 @@ def follow(events: Path, alive: Callable[[], bool], log: Path, listener: Listene
             time.sleep(0.05)
 
 
-def _attempt(folder: RunFolder, listener: Listener, resources: str, ray_address: str) -> None:
+def _attempt(things: dict[str, Any], listener: Listener, resources: str, ray_address: str) -> None:
+    scratch, log = superlink.new_scratch(), things["folder"].path / "engine.log"
     try:
-        objects = cloudpickle.dumps(references.GIVEN)
+        extra = handover.give(scratch, **things)
     except Exception as error:
+        shutil.rmtree(scratch)
         raise SettingsError(
             f"An object given to simulate() cannot be sent to Flower's workers ({one_line(error)})."
             " Put it in a module, and give it as 'module:attr'."
         ) from error
-    scratch, log = superlink.new_scratch(), folder.path / "engine.log"
-    (scratch / "objects").write_bytes(objects)
-    (scratch / "events").touch()
-    bundle.write_app(scratch / "app", {"resume": str(folder.path)})
-    extra = {
-        handover.EVENTS: str(scratch / "events"),
-        handover.OBJECTS: str(scratch / "objects"),
-    }
+    bundle.write_app(scratch / "app", {})
     command = ["flwr", "run", str(scratch / "app"), "--stream"]
     command += ["--federation-config", resources]
     with (

@@ -1,8 +1,4 @@
-"""The local engine: a `Grid` that calls a ClientApp in this process.
-
-This is the only file that uses names from outside Flower's public API: no message can be made
-until `TaskIdentity` is set, a Grid must have a `Run`, and only a Grid gives a message its id.
-"""
+"""The local engine: a `Grid` that calls a ClientApp in this process."""
 
 import copy
 import itertools
@@ -11,27 +7,21 @@ from collections.abc import Iterable
 from flwr.app import Context, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
-_SERVER = 1  # the node id of Flower's SuperLink
+from fedbloom.flower_private import SERVER, Run, begin_run, set_id
 
 
 class LocalGrid(Grid):
     """A message is handled when its reply is pulled. A ClientApp's exception reaches the caller."""
 
     def __init__(self, app: ClientApp, nodes: int, run_config: UserConfig | None = None) -> None:
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, _SERVER
-        self.app, self._run = app, Run.create_empty(1)
+        self.app, self._run = app, begin_run()
+        configs = {
+            SERVER + 1 + i: {"partition-id": i, "num-partitions": nodes} for i in range(nodes)
+        }
         self.contexts = {
-            node: Context(
-                1,
-                node,
-                {"partition-id": i, "num-partitions": nodes},
-                RecordDict(),
-                run_config or {},
-            )
-            for i, node in enumerate(range(_SERVER + 1, _SERVER + 1 + nodes))
+            node: Context(1, node, {**config}, RecordDict(), run_config or {})
+            for node, config in configs.items()
         }
         self._ids = itertools.count()
         self._waiting: dict[str, Message] = {}
@@ -60,7 +50,7 @@ class LocalGrid(Grid):
         ids = []
         for message in messages:
             ids.append(str(next(self._ids)))
-            vars(message.metadata)["_message_id"] = ids[-1]
+            set_id(message, ids[-1])
             # Mods change content in place. The arrays are bytes, which a deep copy shares.
             self._waiting[ids[-1]] = copy.deepcopy(message)
         return ids

@@ -1,4 +1,4 @@
-"""LeNet, with a faster way to compute its two convolutions on a CPU.
+"""A faster way to compute two convolutions like LeNet's on a CPU.
 
 PyTorch's CPU convolutions are built for many channels, and LeNet has 6 and 16. Here a 5x5
 convolution and the 2x2 pooling after it are one matrix product: a pooling window sees a 6x6 patch,
@@ -6,32 +6,50 @@ and the kernel at its four places in that patch makes four rows. The batch is th
 that every copy and comparison runs over long stretches of memory.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedbloom.kernels.layers import plain_layers
+
 _where_positive = torch.ops.aten.threshold_backward  # (a, b, 0) -> a where b > 0, else 0
 
 
-class LeNet(nn.Sequential):
-    """Layers 0 to 5 are twice Conv2d, MaxPool2d and ReLU; the rest are dense."""
+def fuse(model: nn.Module) -> bool:
+    """Speed the model up if it begins with two such blocks and then flattens."""
+    layers = plain_layers(model)
+    fits = len(layers) > 6 and type(layers[6]) is nn.Flatten
+    if fits := fits and _is_block(*layers[:3]) and _is_block(*layers[3:6]):
+        vars(model)["forward"] = partial(_forward, layers)
+    return fits
 
-    fused = False  # on within a run; a model that a user holds keeps its hooks and can be exported
 
-    def forward(self, input: Tensor) -> Tensor:
-        layers: list[Any] = list(self)
-        if not (self.fused and input.device.type == "cpu"):
-            return super().forward(input)  # type: ignore[no-any-return, no-untyped-call]
-        x = input.permute(2, 1, 3, 0)
-        for conv in (layers[0], layers[3]):
-            if pad := conv.padding[0]:
-                x = nn.functional.pad(x, [0, 0, pad, pad, 0, 0, pad, pad])
-            x = _ConvPoolReLU.apply(x.contiguous(), conv.weight, conv.bias)
-        x = x.transpose(0, 1).flatten(0, 2).T
-        for layer in layers[7:]:
-            x = layer(x)
-        return x
+def _is_block(conv: Any, *rest: Any) -> bool:
+    pool, relu = rest if type(rest[0]) is nn.MaxPool2d else rest[::-1]  # the two commute
+    return (
+        (type(conv), type(pool), type(relu)) == (nn.Conv2d, nn.MaxPool2d, nn.ReLU)
+        and (conv.kernel_size, conv.stride, conv.dilation) == ((5, 5), (1, 1), (1, 1))
+        and (conv.groups, conv.padding_mode, conv.bias is None) == (1, "zeros", False)
+        and conv.padding in ((0, 0), (1, 1), (2, 2))
+        and conv.out_channels <= 16  # with more, PyTorch's own is the faster
+        and conv.weight.is_cpu
+        and (pool.kernel_size, pool.stride, pool.padding, pool.dilation) == (2, 2, 0, 1)
+        and not pool.ceil_mode
+    )
+
+
+def _forward(layers: list[Any], images: Tensor) -> Tensor:
+    x = images.permute(2, 1, 3, 0)
+    for conv in (layers[0], layers[3]):
+        if pad := conv.padding[0]:
+            x = nn.functional.pad(x, [0, 0, pad, pad, 0, 0, pad, pad])
+        x = _ConvPoolReLU.apply(x.contiguous(), conv.weight, conv.bias)
+    x = x.transpose(0, 1).flatten(0, 2).T
+    for layer in layers[7:]:
+        x = layer(x)
+    return x
 
 
 class _ConvPoolReLU(torch.autograd.Function):

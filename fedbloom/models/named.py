@@ -12,7 +12,6 @@ from fedbloom import references
 from fedbloom.data.cache import Size
 from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError, nearest, one_line
-from fedbloom.kernels.lenet import LeNet
 from fedbloom.models import pretrained, torchvision_models
 from fedbloom.models.torchvision_models import IMAGENET, SMALL_IMAGE
 from fedbloom.settings import Settings
@@ -55,15 +54,17 @@ def fit(schema: Schema, settings: Settings) -> Schema:
     return schema.but(shape=(3 if stock and name != "resnet18" else channels, *sides))
 
 
-def build(name: str, schema: Schema) -> nn.Module:
-    inputs, classes = math.prod(schema.shape), len(schema.classes)
+def build(settings: Settings, schema: Schema) -> nn.Module:
+    name, inputs, classes = settings.model, math.prod(schema.shape), len(schema.classes)
     if name == "logistic":
         return _dense(inputs, classes)
     if name == "mlp":
         return _dense(inputs, 200, 200, classes)
     if name == "lenet":
         return _lenet(schema)
-    return torchvision_models.build(name, schema) if _in_torchvision(name) else _own(name, schema)
+    return (
+        torchvision_models.build(name, schema) if _in_torchvision(name) else _own(settings, schema)
+    )
 
 
 def _in_torchvision(name: str) -> bool:
@@ -81,9 +82,9 @@ def _least_side(settings: Settings) -> int:
     return published if settings.weights or least >= 224 else least
 
 
-def _own(reference: str, schema: Schema) -> nn.Module:
+def _own(settings: Settings, schema: Schema) -> nn.Module:
     """A module, or a class or function that is given those of three arguments that it takes."""
-    found = references.find("model", reference)
+    found = references.find(settings, "model")
     known = {
         "num_classes": len(schema.classes),
         "in_channels": schema.shape[0],
@@ -101,7 +102,8 @@ def _own(reference: str, schema: Schema) -> nn.Module:
             model.eval()(torch.zeros(2, *schema.shape))
     except Exception as error:
         raise SettingsError(
-            f"model: cannot make {reference} ({one_line(error)}). It may take {', '.join(known)}."
+            f"model: cannot make {settings.model} ({one_line(error)}). It may take "
+            f"{', '.join(known)}."
         ) from error
     return model
 
@@ -121,4 +123,4 @@ def _lenet(schema: Schema) -> nn.Sequential:
         # Pooling first gives the same values as ReLU first, for a quarter of the ReLUs.
         layers += [nn.Conv2d(inputs, outputs, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()]
         sides = [(side + 2 * padding - 4) // 2 for side in sides]
-    return LeNet(*layers, *_dense(16 * math.prod(sides), 120, 84, len(schema.classes)))
+    return nn.Sequential(*layers, *_dense(16 * math.prod(sides), 120, 84, len(schema.classes)))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedbloom import files
 from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError, one_line
 from fedbloom.models import torchvision_models
@@ -18,7 +19,7 @@ def earlier_schema(weights: str) -> Schema | None:
     """The schema of the run that made these weights, if they lie in its folder."""
     path = Path(weights).parent / "data.json"
     if weights and (path.parent / "config.toml").is_file() and path.is_file():
-        return Schema.model_validate_json(path.read_bytes())
+        return files.read(path, lambda: Schema.model_validate_json(path.read_bytes()))
     return None
 
 
@@ -60,15 +61,10 @@ def freeze(model: nn.Module) -> None:
             vars(module.eval())["train"] = partial(_stay, module)
 
 
-def fixed(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Frozen parameters, and the statistics that `freeze` has stopped."""
-    found: dict[str, torch.Tensor] = {
-        n: p for n, p in model.named_parameters() if not p.requires_grad
-    }
-    for name, module in model.named_modules():
-        if getattr(module.train, "func", None) is _stay:
-            found |= module.named_buffers(name)
-    return found
+def stopped(model: nn.Module) -> list[torch.Tensor]:
+    """The statistics that `freeze` has stopped."""
+    held = [module for module in model.modules() if getattr(module.train, "func", None) is _stay]
+    return [buffer for module in held for buffer in module.buffers()]
 
 
 def _stay(module: nn.Module, mode: bool = True) -> nn.Module:

@@ -1,92 +1,94 @@
 """The ClientApp. At a site each message starts a process, so torch is imported only for work."""
 
 import bdb
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from flwr.app import Context, Message
-from flwr.client import Client, NumPyClient
+from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable
 
 from fedbloom import jobs
+from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Config, Vector
-from fedbloom.errors import RefusalError, one_line
-from fedbloom.jobs import Job, Report
+from fedbloom.errors import OutOfRangeError, RefusalError, one_line
 from fedbloom.node.site import Site
-from fedbloom.privacy.fixed_point import OutOfRangeError
+
+if TYPE_CHECKING:
+    from fedbloom.experiment import Experiment
 
 
 class _NoSumError(Exception):
-    """Leaves secure aggregation with a report in place of a masked vector."""
+    """Leaves secure aggregation with a reply in place of a masked vector."""
 
-    def __init__(self, report: Report) -> None:
-        self.report = report
+
+class Node:
+    """In a simulation it loads its run's experiment once, unless it is given one."""
+
+    def __init__(self, experiment: "Experiment | None" = None) -> None:
+        self.experiment = experiment
+        self.app = ClientApp(
+            lambda context: _Masked(self, _site(context)).to_client(),
+            mods=[self._route, secaggplus_mod],
+        )
+
+    def perform(
+        self, config: Mapping[str, Any], packed: Vector, site: Site | None, masked: bool
+    ) -> Reply:
+        job = jobs.job_in(config)
+        try:
+            from fedbloom.node import worker
+
+            if site:
+                return worker.at_site(site, job, config, packed, masked)
+            self.experiment = self.experiment or worker.load(job)
+            return worker.simulated(self.experiment, job, config, packed, masked)
+        except Exception as error:
+            if not site and (job.settings["debug"] or isinstance(error, bdb.BdbQuit)):
+                raise
+            return _failure(error, site)
+
+    def _route(
+        self, message: Message, context: Context, masking: Callable[..., Message]
+    ) -> Message:
+        site, content = _site(context), message.content
+        try:
+            if jobs.KEY not in content:
+                if any(r.get("threshold") in (0, 1) for r in content.config_records.values()):
+                    raise RefusalError("Secure aggregation with a threshold below 2 hides nothing.")
+                return masking(message, context)
+            packed = content.array_records["arrays"]["model"].numpy()
+            reply = self.perform(content.config_records[jobs.KEY], packed, site, masked=False)
+        except _NoSumError as left:
+            (reply,) = left.args
+        except Exception as error:
+            if not site:
+                raise
+            reply = _failure(error, site)  # Flower would send the server its whole text
+        return Message(jobs.content(reply, jobs.record(reply.parts), {}), reply_to=message)
+
+
+class _Masked(NumPyClient):
+    """What Flower's SecAgg+ mod calls for the vector that it masks."""
+
+    def __init__(self, node: Node, site: Site | None) -> None:
+        self.node, self.site = node, site
+
+    def fit(self, parameters: list[Vector], config: Config) -> tuple[list[Vector], int, Config]:
+        reply = self.node.perform(config, parameters[0], self.site, masked=True)
+        if not reply.parts:
+            raise _NoSumError(reply)
+        return list(reply.parts.values()), 1, {jobs.KEY: jobs.encode(reply)}
 
 
 def _site(context: Context) -> Site | None:
     return Site.model_validate(context.node_config) if "data" in context.node_config else None
 
 
-def _failure(error: Exception, site: Site | None) -> Report:
-    if isinstance(error, OutOfRangeError):
-        return Report(fatal=str(error), out_of_range=True)
-    return Report(fatal=site.redact(error) if site else one_line(error))
+def _failure(error: Exception, site: Site | None) -> Reply:
+    cause = site.redact(error) if site else one_line(error)
+    return Reply(notes={"out-of-range" if isinstance(error, OutOfRangeError) else "fatal": cause})
 
 
-def _perform(
-    config: Mapping[str, Any], packed: Vector, site: Site | None, masked: bool
-) -> tuple[Report, dict[str, Vector]]:
-    job = Job.model_validate_json(config[jobs.KEY])
-    try:
-        from fedbloom.node import work
-
-        if site:
-            return work.at_site(site, job, config, packed, masked)
-        return work.simulated(job, config, packed, masked)
-    except Exception as error:
-        if not site and (job.settings["debug"] or isinstance(error, bdb.BdbQuit)):
-            raise
-        return _failure(error, site), {}
-
-
-class _Masked(NumPyClient):
-    """What Flower's SecAgg+ mod calls for the vector that it masks."""
-
-    def __init__(self, site: Site | None) -> None:
-        self.site = site
-
-    def fit(self, parameters: list[Vector], config: Config) -> tuple[list[Vector], int, Config]:
-        report, arrays = _perform(config, parameters[0], self.site, masked=True)
-        if not arrays:
-            raise _NoSumError(report)
-        return list(arrays.values()), 1, {jobs.KEY: report.model_dump_json()}
-
-
-def _masked_client(context: Context) -> Client:
-    return _Masked(_site(context)).to_client()
-
-
-def _route(message: Message, context: Context, secure_aggregation: ClientAppCallable) -> Message:
-    site, content = _site(context), message.content
-    arrays: dict[str, Vector] = {}
-    try:
-        if jobs.KEY not in content:
-            if any(record.get("threshold") in (0, 1) for record in content.config_records.values()):
-                raise RefusalError("Secure aggregation with a threshold below 2 hides nothing.")
-            return secure_aggregation(message, context)
-        model = content.array_records["arrays"].get("model")
-        packed = model.numpy() if model else np.zeros(0, np.uint8)
-        report, arrays = _perform(content.config_records[jobs.KEY], packed, site, masked=False)
-    except _NoSumError as left:
-        report = left.report
-    except Exception as error:
-        if not site:
-            raise
-        report = _failure(error, site)  # Flower would send the server its whole text
-    return Message(jobs.content(report, arrays), reply_to=message)
-
-
-app = ClientApp(_masked_client, mods=[_route, secaggplus_mod])
+app = Node().app  # for the processes that Flower starts, each of which serves one run

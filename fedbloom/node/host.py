@@ -2,112 +2,102 @@
 
 import bdb
 import errno
-import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from fedbloom import jobs, seeds
-from fedbloom.algorithms import strategy_for
-from fedbloom.clients import TorchClient, tensors
-from fedbloom.clients.dense import BuiltInClient
-from fedbloom.clients.hook import Fit
+from fedbloom.clients import TorchClient
 from fedbloom.clients.messages import NAMES
 from fedbloom.clients.state import DiskStore
 from fedbloom.core import wire
+from fedbloom.core.reducers import Sum
+from fedbloom.core.replies import LOST_STATE, BadReplyError, Reply, check, part_shapes
 from fedbloom.core.wire import Vector
-from fedbloom.jobs import Job, Report
-from fedbloom.settings import Settings
-from fedbloom.strategies.layout import Layout
-from fedbloom.strategies.replies import LOST_STATE, NOT_FINITE, BadReplyError, check_parts
-from fedbloom.strategies.sums import Sum
+from fedbloom.experiment import Experiment
+from fedbloom.jobs import Job
+from fedbloom.privacy.masks import FixedPoint
 from fedbloom.tasks import deadline, metrics
-from fedbloom.tasks.builtin_task import BuiltInTask
-from fedbloom.tasks.workload import Workload
 
-T = TypeVar("T")
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Host:
     def __init__(
         self,
-        workload: Workload,
+        experiment: Experiment,
         job: Job,
         packed: Vector,
         states: Path,
         describe: Callable[[Exception], str],
     ) -> None:
         """`describe` gives what the server is told of a client's exception."""
-        self.workload, self.settings, self.job = workload, workload.settings, job
-        self.states, self.describe = states, describe
-        sent = workload.exchanged()
-        self.names = list(sent)
-        self.model = jobs.unpack(packed, [tensors.as_numpy(t) for t in sent.values()])
-        self.layout = Layout(workload.trainable())
-        self.part_sizes = strategy_for(self.settings).part_sizes(self.model, self.layout)
-        self._built_in = isinstance(workload.task, BuiltInTask) and ":" not in self.settings.model
-        self.report = Report()
+        self.method, self.workload, self.job = experiment.method, experiment.workload, job
+        self.settings, self.states, self.describe = experiment.settings, states, describe
+        self.model = jobs.unpack(packed, self.workload.exchanged())
+        self.shapes = part_shapes(self.method.algorithm, self.model, self.workload.layout)
+        self.total = Reply()
         torch.set_num_threads(self.settings.threads)
 
-    def train(self, config: Mapping[str, Any]) -> dict[str, Vector]:
+    def reply(self, config: Mapping[str, Any], masked: bool) -> Reply:
+        job, total, parts = self.job, self.total, Sum()
+        if job.kind == "evaluate":
+            tally, each = metrics.Tally(), []
+            for reply in self._each(self._evaluate):
+                tally.add(reply.parts)
+                scores = metrics.Tally(reply.parts).scores()
+                each.append([scores["loss"], scores.get("accuracy", np.nan)])
+            total.parts = tally.sums | {"each": np.array(each)}
+            return total
         self.workload.warm_up()  # not at the cost of a client's round-timeout
-        config, job, total = {**config, NAMES: "\n".join(self.names)}, self.job, Sum()
+        for reply in self._each(partial(self._train, {**config, NAMES: "\n".join(self.model)})):
+            if len(job.clients) == 1 and not masked:  # half the bytes of a float64 sum
+                return reply
+            parts.add(reply.parts, wire.weight(sum(reply.counts.values()), self.settings.weighting))
+        total.parts = parts.parts
+        # A node with nothing to add leaves, so that the threshold counts real contributions.
+        if masked and (total.parts or job.adds_zeros):
+            layout, s = self.workload.layout, self.settings
+            return FixedPoint(self.shapes, self.model, layout, s, *job.masked_range)(total)
+        return total
 
-        def checked(client: int, version: int, share: float, abandoned: threading.Event) -> Any:
-            arrays, count, notes = self._fit(
-                client, {**config, wire.STATE_FROM: version}, share, abandoned
-            )
-            parts = dict(zip(str(notes[wire.PARTS]).split(","), arrays, strict=True))
-            if notes[wire.STATE_LOST]:
-                raise BadReplyError(LOST_STATE)
-            if not count:
-                raise BadReplyError("it has no examples")
-            check_parts(parts, self.part_sizes)
-            if not math.isfinite(loss := float(notes["train-loss"])):
-                raise BadReplyError(NOT_FINITE)
-            if self.settings.private:  # the loss stays here
-                return parts | {"update": _clipped(parts["update"], self.settings)}, count, 0.0
-            return parts, count, loss
+    def _each(self, work: Callable[[int, int, threading.Event], Reply]) -> Iterator[Reply]:
+        """Each client's reply. If one fails, `total` says why, and the others go on."""
+        for position, client in enumerate(self.job.clients):
+            try:
+                reply = deadline.within(
+                    self.settings.round_timeout, partial(work, position, client)
+                )
+            except (BadReplyError, deadline.OverdueError) as reason:
+                self.total.failures[client] = str(reason)
+                if isinstance(reason, deadline.OverdueError):
+                    self.workload.renew_model()
+            except Exception as error:
+                full = isinstance(error, OSError) and error.errno in _DISK_FULL
+                if self.settings.debug or full or isinstance(error, bdb.BdbQuit):
+                    raise
+                self.total.failures[client] = self.describe(error)
+            else:
+                self.total.include(reply)
+                yield reply
 
-        for client, version, share in zip(job.clients, job.versions, job.work_shares, strict=True):
-            if outcome := self._attempt(client, partial(checked, client, version, share)):
-                parts, count, loss = outcome
-                weight = wire.weight(count, self.settings.weighting)
-                self.report.counts[client] = count
-                self.report.loss_sum += loss * count
-                if len(job.clients) == 1:  # half the bytes of a float64 sum
-                    self.report.scale = weight
-                    return dict(parts)
-                total.add(parts, weight, {client: weight})
-        return total.parts
+    def _evaluate(self, _: int, client: int, __: threading.Event) -> Reply:
+        data = self.workload.held_out(client)
+        self.workload.load_model(self.model)
+        seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
+        tally = self.workload.evaluate(data)
+        reply = Reply({client: tally.count}, {k: np.asarray(v) for k, v in tally.sums.items()})
+        check(reply, [client], *tally.form(tally.classes))
+        return reply
 
-    def evaluate(self) -> dict[str, Vector]:
-        workload, total = self.workload, metrics.Tally()
-
-        def tally(client: int, _: threading.Event) -> metrics.Tally:
-            data = workload.held_out(client)
-            tensors.load(workload.model, self.model, self.names)
-            seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
-            found = workload.evaluate(data)
-            if not math.isfinite(found.sums.get("mean.loss", 0)):
-                raise BadReplyError(NOT_FINITE)
-            return found
-
-        for client in self.job.clients:
-            if (found := self._attempt(client, partial(tally, client))) and found.count:
-                self.report.counts[client] = found.count
-                self.report.scores.append(found.scores())
-                total.add(found.sums)
-        return total.sums
-
-    def _fit(
-        self, client: int, config: wire.Config, share: float, abandoned: threading.Event
-    ) -> Fit:
+    def _train(
+        self, config: dict[str, Any], position: int, client: int, abandoned: threading.Event
+    ) -> Reply:
         s, task = self.settings, self.workload.task
 
         def augment(inputs: Any) -> Any:
@@ -121,55 +111,26 @@ class Host:
                 group["lr"] *= s.learning_rate_decay ** (self.job.round - 1)
             return made
 
-        trainer = (BuiltInClient if self._built_in else TorchClient)(
+        trainer = TorchClient(
             self.workload.model,
             self.workload.train_data(client),
-            context=_Guarded(DiskStore(self.states / str(client)), abandoned),
+            context=DiskStore(self.states / str(client), abandoned),
             local_epochs=s.local_epochs,
             batch_size=s.batch_size,
             max_grad_norm=float(s.max_grad_norm),
-            loss=task.loss,
+            loss=self.workload.loss,
             optimizer=optimizer,
             augment=augment,
-            work_share=share,
+            work_share=self.job.work_shares[position],
         )
         self.workload.reset_scratch()
         seeds.seed_globals(s.seed, "train", self.job.round, client)
-        return trainer.fit(self.model, config)
-
-    def _attempt(self, client: int, work: Callable[[threading.Event], T]) -> T | None:
-        """One client's work. If it fails, the report says why, and the others go on."""
-        try:
-            return deadline.within(self.settings.round_timeout, work)
-        except BadReplyError as reason:
-            self.report.failures[client] = str(reason)
-        except deadline.OverdueError as reason:
-            self.report.failures[client] = str(reason)
-            self.workload.renew_model()
-        except Exception as error:
-            full = isinstance(error, OSError) and error.errno in (
-                errno.ENOSPC,
-                errno.EDQUOT,
-                errno.EFBIG,
-            )
-            if self.settings.debug or full or isinstance(error, bdb.BdbQuit):
-                raise
-            self.report.failures[client] = self.describe(error)
-        return None
-
-
-def _clipped(update: Vector, settings: Settings) -> Vector:
-    update = update.astype(np.float64)
-    bound = settings.dp_clip_norm * (1 - 1e-12)  # so that rounding cannot pass it
-    return update * (bound / max(bound, math.sqrt(np.square(update).sum())))
-
-
-class _Guarded:
-    """Keeps an abandoned client from writing over the state of a later round."""
-
-    def __init__(self, store: DiskStore, abandoned: threading.Event) -> None:
-        self.load, self._store, self._abandoned = store.load, store, abandoned
-
-    def save(self, version: int, state: Mapping[str, Vector], keep: int) -> None:
-        if not self._abandoned.is_set():
-            self._store.save(version, state, keep)
+        config = config | {wire.STATE_FROM: self.job.versions[position]}
+        training, count, loss = trainer.trained([*self.model.values()], config, self.method.rule)
+        reply = Reply({client: count}, training.parts(count), loss_sum=loss * count)
+        if training.rule.lost_state:
+            raise BadReplyError(LOST_STATE)
+        check(reply, [client], self.shapes)
+        for stage in self.method.stages:
+            reply = stage(reply)
+        return reply

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fedbloom.core.wire import Vector
-from fedbloom.errors import RunFolderError, one_line
-from fedbloom.runs.folder import Row, replacing
+from fedbloom import files
+from fedbloom.core.round import Federation
+from fedbloom.core.wire import Model, Vector
+from fedbloom.errors import ProtocolError, RunFolderError
+from fedbloom.runs.folder import Row
 
 FORMAT = 1
 _GROUPS = ("model", "best", "state", "server")
@@ -19,13 +21,31 @@ _GROUPS = ("model", "best", "state", "server")
 @dataclass
 class Checkpoint:
     settings: dict[str, Any]
-    checksums: dict[str, int]  # of the data and the model's fixed parts
-    model: dict[str, Vector]  # without frozen parameters
-    best: dict[str, Vector] = field(default_factory=dict)  # the best model, under `patience`
+    checksums: dict[str, int]  # of the data, the model's fixed parts and the user's code
+    model: Model  # without frozen parameters
+    best: Model = field(default_factory=dict)  # the best model, under `patience`
     state: dict[str, Vector] = field(default_factory=dict)  # the algorithm's own
     server: dict[str, Vector] = field(default_factory=dict)  # momentum and the clients' ledger
     history: list[Row] = field(default_factory=list)
     _lines: list[bytes] = field(default_factory=list, repr=False)  # the history, as JSON
+
+    def store(self, federation: Federation) -> None:
+        self.state = {name: np.asarray(value) for name, value in federation.algorithm.state.items()}
+        if odd := [name for name, value in self.state.items() if value.dtype.hasobject]:
+            raise ProtocolError(f"The algorithm's state[{odd[0]!r}] must be an array or a number.")
+        self.server = {} if federation.velocity is None else {"velocity": federation.velocity}
+        for name, dtype in (("weight", np.float64), ("version", np.int64)):
+            entries = getattr(federation.ledger, f"{name}s")
+            self.server[f"{name}-clients"] = np.fromiter(entries, np.int64)
+            self.server[f"{name}s"] = np.fromiter(entries.values(), dtype)
+
+    def restore(self, federation: Federation) -> None:
+        if server := self.server:
+            federation.algorithm.state = dict(self.state)
+            federation.velocity = server.get("velocity")
+            for name in ("weight", "version"):
+                entries = server[f"{name}-clients"].tolist(), server[f"{name}s"].tolist()
+                setattr(federation.ledger, f"{name}s", dict(zip(*entries, strict=True)))
 
     def save(self, path: Path) -> None:
         # All rows but the newest are final, and are not encoded again.
@@ -38,30 +58,27 @@ class Checkpoint:
         }
         for group in _GROUPS:
             arrays |= {f"{group}/{name}": array for name, array in getattr(self, group).items()}
-        with replacing(path) as file:
+        with files.replacing(path) as file:
             np.savez(file, allow_pickle=False, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                manifest = json.loads(archive["manifest"].tobytes())
-                if manifest["format"] > FORMAT:
-                    raise RunFolderError(
-                        f"{path} has format {manifest['format']}, from a newer fedbloom; this one "
-                        f"reads up to format {FORMAT}. Upgrade fedbloom. Nothing was changed."
-                    )
-                groups: dict[str, Any] = {group: {} for group in _GROUPS}
-                for key in archive.files:
-                    group, _, name = key.partition("/")
-                    if key not in ("manifest", "history"):
-                        groups[group][name] = archive[key]
-                history = [json.loads(line) for line in archive["history"].tobytes().splitlines()]
-                return cls(manifest["settings"], manifest["checksums"], **groups, history=history)
-        except RunFolderError:
-            raise
-        except Exception as error:  # damage fails in many ways
-            raise RunFolderError(
-                f"The checkpoint {path} is missing or damaged ({one_line(error)[:100]}). Nothing "
-                "was changed. Restore it from a copy, or repeat the run from its config.toml."
-            ) from error
+        advice = "Nothing was changed. Restore it, or repeat the run from its config.toml."
+        return files.read(path, lambda: cls._parse(path), advice)
+
+    @classmethod
+    def _parse(cls, path: Path) -> "Checkpoint":
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            manifest = json.loads(archive["manifest"].tobytes())
+            if manifest["format"] > FORMAT:
+                raise RunFolderError(
+                    f"{path} has format {manifest['format']}, from a newer fedbloom; this one "
+                    f"reads up to format {FORMAT}. Upgrade fedbloom. Nothing was changed."
+                )
+            groups: dict[str, Any] = {group: {} for group in _GROUPS}
+            for key in archive.files:
+                group, _, name = key.partition("/")
+                if key not in ("manifest", "history"):
+                    groups[group][name] = archive[key]
+            history = [json.loads(line) for line in archive["history"].tobytes().splitlines()]
+            return cls(manifest["settings"], manifest["checksums"], **groups, history=history)

@@ -10,33 +10,22 @@ import shlex
 import subprocess
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from filelock import FileLock, Timeout
 
+from fedbloom import files
 from fedbloom.config import anchored, read_toml
-from fedbloom.errors import RunFolderError
+from fedbloom.errors import RunFolderError, legible
 from fedbloom.settings import Settings
 
 Row: TypeAlias = dict[str, Any]
+_LEFT_OVER = {"checkpoint", "checkpoint/owner.lock", "checkpoint/writer.lock", "config.toml.part"}
+_LEFT_OVER |= {"data.json", "data.json.part"}
 COLUMNS = ("round", "train-loss", "test-loss", "accuracy", "macro-f1", "clients", "seconds")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file so that a crash leaves either the old one or the new one."""
-    draft = path.with_name(path.name + ".part")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def as_text(cell: Any) -> Any:
@@ -48,13 +37,13 @@ def as_text(cell: Any) -> Any:
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(as_text, row) for row in rows)
-    return text.getvalue()
+    return legible(text.getvalue())
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     text = csv_text(rows)
-    with replacing(path) as file:  # Excel takes a file for UTF-8 only if it has the mark
-        file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+    # Excel takes a file for UTF-8 only if it has the mark.
+    files.write(path, text, "utf-8" if text.isascii() else "utf-8-sig")
 
 
 def columns_of(history: Sequence[Row]) -> list[str]:
@@ -83,8 +72,8 @@ class RunFolder:
         for path in [Path(settings.out)] if settings.out else dated:
             cls.check_unused(settings)
             try:
-                path.mkdir(parents=True, exist_ok=True)
-                (path / "checkpoint").mkdir()  # of two runs that start at once, only one gets it
+                path.mkdir(parents=True, exist_ok=bool(settings.out))
+                files.make_folder(path / "checkpoint")
             except OSError as error:
                 if isinstance(error, FileExistsError) and not settings.out and path.is_dir():
                     continue
@@ -94,8 +83,15 @@ class RunFolder:
 
     @staticmethod
     def check_unused(settings: Settings) -> None:
+        """A run that was stopped before it had written its config.toml does not count."""
         path = Path(settings.out)
-        if settings.out and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        inside = {
+            found.relative_to(path).as_posix()
+            for p in ("*", "checkpoint/*")
+            for found in path.glob(p)
+        }
+        spare = _LEFT_OVER if "checkpoint" in inside else set()
+        if settings.out and (path.is_file() or inside - spare):
             resumable = (path / "config.toml").exists()
             go_on = f", or continue it with: fedbloom resume {quoted(path)}" if resumable else "."
             raise RunFolderError(f"{path} is not empty. Choose another `out`{go_on}")
@@ -122,11 +118,10 @@ class RunFolder:
             lock.release()
 
     def write(self, name: str, text: str) -> None:
-        with replacing(self.path / name) as file:
-            file.write(text.encode())
+        files.write(self.path / name, text)
 
     def log(self, text: str) -> None:
-        with (self.path / "run.log").open("a", encoding="utf-8") as file:
+        with (self.path / "run.log").open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def inner_runs(self) -> list[Path]:
@@ -137,6 +132,8 @@ class RunFolder:
         if not (self.path / "config.toml").is_file():
             runs = self.inner_runs()
             reason = f"it holds runs, such as {runs[0]}" if runs else "it has no config.toml"
+            if self.checkpoint.parent.is_dir() and not self.checkpoint.exists():
+                reason = "it was stopped before it began, so repeat the command that started it"
             raise RunFolderError(f"{self.path} is not a run folder: {reason}.")
 
     def settings(self) -> Settings:
@@ -144,9 +141,10 @@ class RunFolder:
         return Settings.parse(anchored(read_toml(self.path / "config.toml"), self.path))
 
     def summary(self) -> Mapping[str, Any] | None:
-        """How the run ended; None while it has not."""
-        path = self.path / "summary.json"
-        return json.loads(path.read_text()) if path.exists() else None
+        """How the run ended; None while it has not, or if that must be written again."""
+        with suppress(FileNotFoundError, ValueError):
+            return dict(json.loads((self.path / "summary.json").read_bytes()))
+        return None
 
     def history(self) -> list[Row]:
         try:

@@ -13,7 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedbloom.core.wire import Vector
-from fedbloom.runs.folder import Row, replacing
+from fedbloom.errors import legible
+from fedbloom.files import replacing
+from fedbloom.runs.folder import Row
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a label is text, whatever dollar signs it has
@@ -149,7 +151,7 @@ def overlay(path: Path, groups: Mapping[str, Sequence[Sequence[Row]]], warn: War
             _frame(axes, "test accuracy" if column == "accuracy" else column.replace("-", " "))
         legend = drawn.legend(lines, ["?"] * len(lines), loc="outside right center")
         for text, name in zip(legend.get_texts(), groups, strict=True):
-            text.set_text(name)
+            text.set_text(legible(name))
 
 
 def _band(axes: Any, index: int, histories: Sequence[Sequence[Row]], column: str) -> Any:

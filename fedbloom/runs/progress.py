@@ -3,12 +3,14 @@
 import json
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from fedbloom.errors import legible
 from fedbloom.runs.folder import Row
 
 # Has one of the keys "start", "row", "note", "summary" and, from another process, "error".
@@ -27,9 +29,20 @@ def headline(row: Row) -> str:
     )
 
 
+class _Console(Console):
+    """Whatever becomes of the output, the run goes on."""
+
+    def on_broken_pipe(self) -> None:
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+    def say(self, text: str) -> None:
+        self.print(legible(text).encode(self.encoding, "backslashreplace").decode(self.encoding))
+
+
 class Display:
     def __init__(self) -> None:
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._rounds = self._first = 0
         self._started = 0.0
@@ -40,10 +53,10 @@ class Display:
         elif "row" in event:
             self._show(event["row"])
         elif "note" in event:
-            self._console.print(event["note"])
+            self._console.say(event["note"])
         elif "summary" in event:
             self.close()
-            self._console.print(event["summary"])
+            self._console.say(event["summary"])
 
     def close(self) -> None:
         if self._bar:
@@ -52,7 +65,7 @@ class Display:
 
     def _start(self, done: int, rounds: int, text: str) -> None:
         self.close()
-        self._console.print(text)
+        self._console.say(text)
         self._first, self._rounds, self._started = done, rounds, time.monotonic()
         if self._console.is_terminal:
             # Drawn only between rounds, and with the cursor on, so that a debugger can be used.
@@ -77,7 +90,7 @@ class Display:
         if self._bar:
             self._bar.update(self._task, completed=done, description=text, refresh=True)
         else:
-            self._console.print(f"round {done}/{self._rounds}  {text}")
+            self._console.say(f"round {done}/{self._rounds}  {text}")
 
 
 def to_file(path: Path) -> Listener:

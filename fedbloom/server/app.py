@@ -1,6 +1,5 @@
 """The ServerApp."""
 
-import json
 import os
 import traceback
 from pathlib import Path
@@ -11,9 +10,9 @@ from flwr.serverapp import Grid, ServerApp
 from fedbloom import handover
 from fedbloom.config import anchored
 from fedbloom.errors import EngineError, FedbloomError
+from fedbloom.experiment import Experiment
 from fedbloom.runs import progress
-from fedbloom.runs.folder import RunFolder
-from fedbloom.server import experiment
+from fedbloom.server import rounds
 from fedbloom.server.preparation import prepared
 
 app = ServerApp()
@@ -21,17 +20,18 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    if events := os.environ.get(handover.EVENTS):
-        _for_caller(grid, RunFolder(Path(str(context.run_config["resume"]))), Path(events))
+    if scratch := os.environ.get(handover.FOLDER):
+        _for_caller(grid, progress.to_file(Path(scratch, "events")))
         return
+    handover.receive()
     # A resumed run has its own settings: only what this command says can differ from them.
     given = context.run_config
     if given.get("resume"):
         given = {**grid.run.override_config, "resume": given["resume"]}
     try:
-        with prepared(anchored(given, None), Path.home() / "fedbloom-runs") as folder:
+        with prepared(anchored(given, None), Path.home() / "fedbloom-runs") as (folder, experiment):
             try:
-                experiment.run(folder, grid, progress.Display())
+                rounds.simulated(folder, experiment, grid, progress.Display())
             except EngineError as error:
                 raise EngineError(f"{error} Continue with: {folder.resume_command}") from None
     except FedbloomError as error:
@@ -39,15 +39,17 @@ def main(grid: Grid, context: Context) -> None:
         raise type(error)(str(error)) from None
 
 
-def _for_caller(grid: Grid, folder: RunFolder, events: Path) -> None:
+def _for_caller(grid: Grid, listener: progress.Listener) -> None:
     """fedbloom's own command has prepared the folder, and shows the progress."""
-    listener = progress.to_file(events)
     listener({"pid": os.getpid()})
     try:
-        if sites := os.environ.get(handover.SITES):
-            experiment.run_at_sites(folder, grid, listener, json.loads(Path(sites).read_text()))
+        things = handover.receive()
+        folder = things["folder"]
+        if "sites" in things:
+            rounds.at_sites(folder, grid, listener, things["sites"])
         else:
-            experiment.run(folder, grid, listener)
+            experiment = Experiment.tried(folder.settings().replace(**things["objects"]))
+            rounds.simulated(folder, experiment, grid, listener)
     except FedbloomError as error:
         listener({"error": str(error), "kind": type(error).__name__})
     except Exception:  # noqa: BLE001

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedbloom import jobs, seeds
-from fedbloom.clients import tensors
-from fedbloom.core.wire import Vector
+from fedbloom import seeds
+from fedbloom.core import cohorts
+from fedbloom.core.replies import BadReplyError, check
+from fedbloom.core.wire import Model, Vector
 from fedbloom.runs.folder import COLUMNS, Row
-from fedbloom.server import cohorts
 from fedbloom.server.nodes import Nodes
-from fedbloom.server.training import left_out
-from fedbloom.tasks import metrics
+from fedbloom.settings import cohort_size
+from fedbloom.tasks.metrics import Tally
 from fedbloom.tasks.workload import Workload
 
 _TAKEN = {*COLUMNS, "failed", "bytes", "epsilon"} - {"accuracy", "macro-f1"} | {"loss"}
@@ -25,46 +25,55 @@ class Evaluation:
     nodes: Nodes
     held_out: Vector  # how many examples each client holds out
     note: Callable[[str], None]
-    tally: metrics.Tally | None = None  # the latest: of the test set, if there is one
+    tally: Tally | None = None  # the latest: of the test set, if there is one
 
-    def run(self, round_: int, model: dict[str, Vector]) -> Row:
+    def run(self, round_: int, model: Model) -> Row:
         row = self._federated(round_, model) if self.held_out.any() else {}
         return row if self.workload.test_data is None else self._central(round_, model) | row
 
-    def _central(self, round_: int, model: dict[str, Vector]) -> Row:
+    def _central(self, round_: int, model: Model) -> Row:
         workload = self.workload
         assert workload.test_data is not None
-        tensors.load(workload.model, list(model.values()), list(model))
+        workload.load_model(model)
         seeds.seed_globals(workload.settings.seed, "test", round_)
         self.tally = workload.evaluate(workload.test_data)
         return {f"test-{k}" if k in _TAKEN else k: v for k, v in self.tally.scores().items()}
 
-    def _federated(self, round_: int, model: dict[str, Vector]) -> Row:
-        s, nodes = self.workload.settings, self.nodes
-        eligible = np.flatnonzero(self.held_out)
-        cohort = cohorts.sample(eligible, s.fraction_evaluate, s.seed, "evaluators", round_)
-        assigned = nodes.assign({client: float(self.held_out[client]) for client in cohort})
-        packed = jobs.model_record(list(model.values()))
-        contents = {
-            node: jobs.content(nodes.job(kind="evaluate", round=round_, clients=clients), packed)
-            for node, clients in assigned.items()
-        }
-        tally, scores = metrics.Tally(), []
-        causes: dict[int, str] = {}
-        for answer in nodes.ask("evaluate", contents, nodes.time_for(assigned)):
-            if answer.failure:
-                causes |= dict.fromkeys(assigned[answer.node], answer.failure)
-            causes |= answer.report.failures
-            tally.add(answer.arrays)
-            scores += answer.report.scores
-        causes = {client: f"in evaluation, {cause}" for client, cause in causes.items()}
-        left_out(round_, causes, nodes, self.note)
+    def _federated(self, round_: int, model: Model) -> Row:
+        s, nodes, eligible = self.workload.settings, self.nodes, np.flatnonzero(self.held_out)
+        size = cohort_size(s.fraction_evaluate, len(eligible))
+        cohort = cohorts.sample(eligible, size, seeds.generator(s.seed, "evaluators", round_))
+        work = nodes.assign("evaluate", round_, {c: float(self.held_out[c]) for c in cohort})
+        replies = list(nodes.ask(work, model, {}, nodes.time_for(work)))
+        # Where the task does not say how many classes there are, most replies decide.
+        named = len(self.workload.task.classes) * self.workload.cross_entropy
+        classes = named or statistics.mode(
+            [Tally(r.parts).classes for r in replies if r.counts] or [0]
+        )
+        tally, scores, failures = Tally(), [], dict[int, str]()
+        for (_, job), reply in zip(work, replies, strict=True):
+            shapes, undefined = Tally(reply.parts).form(classes)
+            try:
+                check(
+                    reply,
+                    job.clients,
+                    shapes | {"each": (len(reply.counts), 2)},
+                    [*undefined, "each"],
+                )
+            except BadReplyError as reason:
+                failures |= dict.fromkeys(job.clients, str(reason))
+                continue
+            failures |= reply.failures
+            if reply.counts:
+                scores += reply.parts.pop("each").tolist()
+                tally.add(reply.parts | {"count": sum(reply.counts.values())})
+        nodes.report(round_, {c: f"in evaluation, {why}" for c, why in failures.items()}, self.note)
         if not scores:
             return {}
         self.tally = tally
         row = {f"client-{name}": value for name, value in tally.scores().items()}
         name, worst = ("accuracy", min) if "client-accuracy" in row else ("loss", max)
-        values = [score[name] for score in scores]
+        values = [score[name == "accuracy"] for score in scores]
         row[f"worst-client-{name}"] = worst(values)
         row[f"median-client-{name}"] = statistics.median(values)
         return row

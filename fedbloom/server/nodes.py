@@ -3,30 +3,31 @@
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedbloom import jobs
-from fedbloom.core.wire import Vector
-from fedbloom.errors import DivergedError, EngineError, FedbloomError, QuorumError, one_line
-from fedbloom.jobs import Job, Report
-from fedbloom.server import cohorts
+from fedbloom.core import cohorts
+from fedbloom.core.replies import Reply
+from fedbloom.core.wire import Config, Model
+from fedbloom.errors import (
+    DivergedError,
+    EngineError,
+    FedbloomError,
+    QuorumError,
+    SettingsError,
+    one_line,
+)
+from fedbloom.jobs import Job
 from fedbloom.settings import Settings
 
 _YEAR = 365 * 24 * 3600.0
-
-
-@dataclass
-class Answer:
-    """A node's reply; or, in `failure`, why there is none."""
-
-    node: int
-    report: Report = field(default_factory=Report)
-    arrays: dict[str, Vector] = field(default_factory=dict)
-    failure: str = ""
+_NOTED_CLIENTS = 20  # a line each; beyond that, a line for the rest
+_TYPES = {"train": "train", "evaluate": "evaluate"}
+Work: TypeAlias = list[tuple[int, Job]]  # each with the node that it is for
 
 
 class Nodes:
@@ -48,24 +49,38 @@ class Nodes:
         }
         return Job.model_validate(known | fields)
 
-    def greet(self) -> list[Report]:
+    def greet(self, model_checksum: int) -> None:
         """Have the nodes load the task, so that what they lack is known before round 1."""
-        content = jobs.content(self.job(kind="query"), {})
-        nodes = self.idle()[: self.settings.num_clients]
-        answers = list(self.ask("query", dict.fromkeys(nodes, content), self.settings.node_timeout))
-        if silent := [f"node {a.node}: {a.failure}" for a in answers if a.failure]:
-            raise QuorumError(f"Not all nodes could start within node-timeout; {silent[0]}.")
-        return [answer.report for answer in answers]
+        nodes = self.idle()
+        if self.settings.secure_aggregation and len(nodes) < 2:
+            raise SettingsError("secure-aggregation needs two or more nodes: set num-supernodes.")
+        job = self.job(kind="query", clients=[0])
+        work = [(node, job) for node in nodes[: self.settings.num_clients]]
+        for reply in self.ask(work, {}, {}, self.settings.node_timeout):
+            if reply.failures:
+                raise QuorumError(f"A node did not start within node-timeout: {reply.failures[0]}.")
+            if reply.notes["model"] != model_checksum:
+                raise SettingsError(
+                    "A node builds another model than the server: other layers or frozen values."
+                )
 
-    def assign(self, costs: Mapping[int, float]) -> dict[int, list[int]]:
-        """The clients of each node. A client that is not among them has no node now."""
+    def assign(
+        self, kind: str, round_: int, costs: Mapping[int, float], apart: bool = False
+    ) -> Work:
+        """A job for each node or, `apart`, for each client. One without a node now is in none."""
+        groups = list(self.hosts(costs).items())
+        if apart:
+            groups = sorted(((n, [c]) for n, group in groups for c in group), key=lambda x: x[1])
+        return [(node, self.job(kind=kind, round=round_, clients=group)) for node, group in groups]
+
+    def hosts(self, costs: Mapping[int, float]) -> dict[int, list[int]]:
         nodes = self.idle()
         return dict(zip(nodes, cohorts.balance(costs, len(nodes)), strict=False))
 
-    def time_for(self, assigned: Mapping[int, list[int]]) -> float:
+    def time_for(self, work: Work) -> float:
         """A node runs its clients in turn, and each has the whole round-timeout."""
         # Ray may have fewer workers than nodes, so all clients may come one after the other.
-        clients, each = sum(map(len, assigned.values())), self.settings.round_timeout
+        clients, each = sum(len(job.clients) for _, job in work), self.settings.round_timeout
         return (each + 1) * clients + self.grace if each else math.inf
 
     def idle(self) -> list[int]:
@@ -85,13 +100,14 @@ class Nodes:
                 self._working.pop(late.metadata.reply_to_message_id, None)
         return sorted(set(self.grid.get_node_ids()) - set(self._working.values()))
 
-    def ask(
-        self, kind: str, contents: Mapping[int, RecordDict], seconds: float
-    ) -> Iterator[Answer]:
-        """An answer for each node, one at a time and in the order of `contents`."""
-        messages = [Message(content, node, kind) for node, content in contents.items()]
-        for node, reply in zip(contents, self.exchange(messages, seconds), strict=True):
-            yield self.read(node, reply)
+    def ask(self, work: Work, model: Model, config: Config, seconds: float) -> Iterator[Reply]:
+        """A reply for each job, one at a time and in their order."""
+        shared = jobs.record({"model": jobs.pack(model)})
+        messages = [
+            Message(jobs.content(job, shared, config), node, _TYPES.get(job.kind, "query"))
+            for node, job in work
+        ]
+        return map(self.read, (job for _, job in work), self.exchange(messages, seconds))
 
     def exchange(self, messages: list[Message], seconds: float) -> Iterator[Message | None]:
         if not messages:
@@ -122,26 +138,42 @@ class Nodes:
         # Flower keeps a dead worker in its pool, where it would fail most later messages.
         raise EngineError(f"One of the engine's workers died: {' '.join(reason.split())[:300]}")
 
-    def on_fatal(self, report: Report) -> str:
-        raise FedbloomError(f"A node cannot go on: {report.fatal}")
+    def on_fatal(self, cause: str) -> str:
+        raise FedbloomError(f"A node cannot go on: {cause}")
 
     def name(self, client: int) -> str:
         return str(client)
 
-    def read(self, node: int, reply: Message | None) -> Answer:
-        if reply is None:
-            return Answer(node, failure="its node did not reply in time")
-        if reply.has_error():
-            return Answer(node, failure=self.on_error(reply.error.reason or ""))
-        content = reply.content
-        try:
-            report = Report.model_validate_json(str(content.config_records[jobs.KEY][jobs.KEY]))
-            record = content.array_records["arrays"]
-            arrays = {name: record.pop(name).numpy() for name in list(record)}
-        except Exception as error:  # noqa: BLE001
-            return Answer(node, failure=f"its reply cannot be read ({one_line(error)[:100]})")
-        if report.out_of_range:
-            raise DivergedError(report.fatal)
-        if report.fatal:
-            return Answer(node, failure=self.on_fatal(report))
-        return Answer(node, report, arrays)
+    def read(self, job: Job, message: Message | None) -> Reply:
+        """Where there is no reply, one that says why for each of the job's clients."""
+        if message is None:
+            cause = "its node did not reply in time"
+        elif message.has_error():
+            cause = self.on_error(message.error.reason or "")
+        else:
+            try:
+                reply = jobs.reply_in(message.content.config_records[jobs.KEY])
+                record = message.content.array_records["arrays"]
+                reply.parts = {name: record.pop(name).numpy() for name in list(record)}
+            except Exception as error:  # noqa: BLE001
+                cause = f"its reply cannot be read ({one_line(error)[:100]})"
+            else:
+                if "out-of-range" in reply.notes:
+                    raise DivergedError(reply.notes["out-of-range"])
+                if "fatal" not in reply.notes:
+                    reply.summed = len(job.clients) > 1
+                    return reply
+                cause = self.on_fatal(str(reply.notes["fatal"]))
+        return Reply(failures=dict.fromkeys(job.clients, cause))
+
+    def report(self, round_: int, failures: Mapping[int, str], note: Callable[[str], None]) -> None:
+        lines = [
+            f"round {round_}: client {self.name(c)} is left out: {w}" for c, w in failures.items()
+        ]
+        if self.settings.debug and lines:
+            raise FedbloomError(lines[0])
+        for line in lines[:_NOTED_CLIENTS]:
+            note(line)
+        if rest := list(failures)[_NOTED_CLIENTS:]:
+            kinds = "; ".join(list(dict.fromkeys(failures[client] for client in rest))[:3])
+            note(f"round {round_}: so are the clients {rest}: {kinds}")

@@ -2,15 +2,16 @@
 
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from fedbloom.clients import tensors
-from fedbloom.core.wire import Vector
+from fedbloom import files
+from fedbloom.core.wire import Model
+from fedbloom.errors import legible
 from fedbloom.runs.checkpoint import Checkpoint
-from fedbloom.runs.folder import RunFolder, replacing, write_csv
+from fedbloom.runs.folder import MetricsFile, RunFolder, write_csv
 from fedbloom.runs.progress import headline
 from fedbloom.server import stopping
 from fedbloom.settings import Settings
@@ -20,7 +21,7 @@ from fedbloom.tasks.workload import Workload
 
 def title(settings: Settings) -> str:
     data = settings.task or f"{Path(settings.dataset).name} with {settings.model}"
-    return f"{settings.algorithm} on {data}, {settings.num_clients:,} clients"
+    return legible(f"{settings.algorithm} on {data}, {settings.num_clients:,} clients")
 
 
 def finish(
@@ -59,18 +60,20 @@ def finish(
         lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1])}")
     if failed := sum(row.get("failed", 0) for row in history):
         lines.append(f"A client was left out of a round {failed} time(s): see run.log.")
-    mark(folder, "stopped early" if early else "finished", len(history))
+    mark(folder, "stopped early" if early else "finished", checkpoint)
     return "\n".join([*lines, f"Run folder: {path}"])
 
 
-def mark(folder: RunFolder, status: str, rounds: int) -> None:
-    folder.write("summary.json", json.dumps({"status": status, "rounds": rounds}) + "\n")
+def mark(folder: RunFolder, status: str, checkpoint: Checkpoint) -> None:
+    MetricsFile(folder, checkpoint.history)  # its last rows were not yet safe from a power cut
+    ended = {"status": status, "rounds": len(checkpoint.history), "checksums": checkpoint.checksums}
+    folder.write("summary.json", json.dumps(ended) + "\n")
 
 
-def _save_model(path: Path, workload: Workload, model: Mapping[str, Vector]) -> None:
-    tensors.load(workload.model, list(model.values()), list(model))
+def _save_model(path: Path, workload: Workload, model: Model) -> None:
+    workload.load_model(model)
     state = {name: t.cpu().contiguous() for name, t in workload.model.state_dict().items()}
     buffer = io.BytesIO()  # torch would report a full disk as a garbled RuntimeError
     torch.save(state, buffer)
-    with replacing(path) as file:
+    with files.replacing(path) as file:
         file.write(buffer.getbuffer())

@@ -1,58 +1,47 @@
 """Adds the nodes' vectors with Flower's SecAgg+, so that the server sees only their sum."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import Context, Message
 from flwr.common import FitIns, FitRes, Parameters, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import LegacyContext
 from flwr.server.workflow import SecAggPlusWorkflow
-from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 
-from fedbloom import jobs
-from fedbloom.core.wire import Config, Vector
+from fedbloom import flower_private, jobs
+from fedbloom.core.quorum import Quorum
+from fedbloom.core.replies import Reply
+from fedbloom.core.wire import Config, Model, Vector
 from fedbloom.jobs import Job
-from fedbloom.privacy.fixed_point import LIMIT
-from fedbloom.server.nodes import Answer, Nodes
-from fedbloom.server.quiet import quiet
-from fedbloom.strategies.quorum import Quorum
+from fedbloom.privacy.masks import LIMIT
+from fedbloom.privacy.quiet import quiet
+from fedbloom.server.nodes import Nodes, Work
+from fedbloom.settings import Settings
 
 _MASKING_STAGE = 2  # after two stages that exchange keys
 
 
-@dataclass
-class SecureSum:
-    answers: dict[int, Answer] = field(default_factory=dict)  # none holds arrays
-    total: Vector | None = None  # over the nodes whose answer has no failure
-
-
-def threshold(nodes: int, quorum: float) -> int:
+def threshold(nodes: int, settings: Settings) -> int:
     """How many nodes must stay. With less than a majority, the server could unmask one."""
-    return max(2, nodes // 2 + 1, Quorum(quorum).needed(nodes))
+    return max(2, nodes // 2 + 1, Quorum(float(settings.quorum)).needed(nodes))
 
 
-def add(
-    nodes: Nodes, work: Mapping[int, Job], packed: Vector, config: Config, seconds: float
-) -> SecureSum:
-    result, needed = SecureSum(), threshold(len(work), nodes.settings.quorum)
-    present = list(work)
-    while len(present) >= needed:
-        instructions = {n: {**config, jobs.KEY: work[n].model_dump_json()} for n in present}
-        attempt = _Attempt(nodes, instructions, packed, seconds, result)
+def add(nodes: Nodes, work: Work, model: Model, config: Config, seconds: float) -> Reply:
+    """One reply for all the nodes. Its part "sum" is absent if too few of them stayed."""
+    needed, total = threshold(len(work), nodes.settings), Reply(summed=True)
+    attempt = _Attempt(nodes, dict(work), jobs.pack(model), config, seconds, total)
+    while len(attempt.present) >= needed:
         try:
             attempt.run(needed)
             break
         except _EarlyDropoutError:
-            present = [node for node in present if node not in result.answers]
-    if result.total is None:
+            continue
+    if not total.parts:
         cause = f"secure aggregation needs {needed} of the {len(work)} nodes, and had fewer"
-        for node in work:
-            if node not in result.answers or not result.answers[node].failure:
-                result.answers[node] = Answer(node, failure=cause)
-    return result
+        total.failures = {c: cause for _, job in work for c in job.clients} | total.failures
+    return total
 
 
 class _EarlyDropoutError(Exception):
@@ -61,22 +50,18 @@ class _EarlyDropoutError(Exception):
 
 @dataclass
 class _Attempt:
-    """One pass of Flower's workflow, to which this is the grid, the strategy and the manager."""
+    """Runs Flower's workflow, to which this is the grid, the strategy and the manager."""
 
     nodes: Nodes
-    instructions: Mapping[int, Config]
+    present: dict[int, Job]
     packed: Vector
+    config: Config
     seconds: float
-    result: SecureSum
+    total: Reply
     stage: int = 0
 
     def run(self, needed: int) -> None:
-        state = RecordDict(
-            {
-                MAIN_CONFIGS_RECORD: ConfigRecord({Key.CURRENT_ROUND: 1}),
-                MAIN_PARAMS_RECORD: ArrayRecord(),
-            }
-        )
+        self.stage, state = 0, flower_private.workflow_state()
         this = cast(Any, self)
         # Every node has weight 1, and one unit is one step: integers are added exactly.
         workflow = SecAggPlusWorkflow(
@@ -85,18 +70,23 @@ class _Attempt:
             max_weight=1.0,
             clipping_range=float(LIMIT),
             quantization_range=2 * LIMIT,
-            modulus_range=2 * LIMIT << len(self.instructions).bit_length(),
+            modulus_range=2 * LIMIT << len(self.present).bit_length(),
         )
         with quiet("flwr"):
             workflow(this, LegacyContext(Context(0, 0, {}, state, {}), None, this, this))
 
     def num_available(self) -> int:
-        return len(self.instructions)
+        return len(self.present)
 
     def configure_fit(self, *_: object) -> list[tuple[Any, FitIns]]:
         model = ndarrays_to_parameters([self.packed])
-        told = self.instructions.items()
-        return [(SimpleNamespace(node_id=node), FitIns(model, config)) for node, config in told]
+        return [
+            (
+                SimpleNamespace(node_id=node),
+                FitIns(model, self.config | {jobs.KEY: jobs.encode(job)}),
+            )
+            for node, job in self.present.items()
+        ]
 
     def send_and_receive(self, messages: list[Message], timeout: object) -> list[Message]:
         stage, self.stage = self.stage, self.stage + 1
@@ -108,8 +98,11 @@ class _Attempt:
             if reply is not None and reply.has_content() and jobs.KEY not in reply.content:
                 replies.append(reply)
             elif stage <= _MASKING_STAGE:  # later, its vector is in the sum all the same
-                answer = self.result.answers[node] = self.nodes.read(node, reply)
-                answer.failure = answer.failure or "its node left secure aggregation"
+                job = self.present.pop(node)
+                self.total.failures |= dict.fromkeys(
+                    job.clients, "its node left secure aggregation"
+                )
+                self.total.failures |= self.nodes.read(job, reply).failures
         if len(replies) < len(messages) and stage < _MASKING_STAGE:
             raise _EarlyDropoutError
         return replies
@@ -117,9 +110,9 @@ class _Attempt:
     def aggregate_fit(
         self, _: int, results: list[tuple[Any, FitRes]], __: object
     ) -> tuple[Parameters | None, Config]:
-        for proxy, fit in results:
-            report = jobs.Report.model_validate_json(str(fit.metrics[jobs.KEY]))
-            self.result.answers[proxy.node_id] = Answer(proxy.node_id, report)
+        told = {proxy.node_id: fit.metrics for proxy, fit in results}
+        for node in self.present:
+            self.total.include(jobs.reply_in(told[node]))
         (mean,) = parameters_to_ndarrays(results[0][1].parameters)
-        self.result.total = np.rint(mean * len(results))
+        self.total.parts = {"sum": np.rint(mean * len(results))}
         return None, {}

@@ -9,21 +9,22 @@ import numpy as np
 from flwr.serverapp import Grid
 from pydantic import BaseModel
 
-from fedbloom import jobs
+from fedbloom import files
+from fedbloom.core.quorum import Quorum
+from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Vector
 from fedbloom.data import own
 from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import DataError, QuorumError, SettingsError
-from fedbloom.jobs import Job, Report
-from fedbloom.privacy import fixed_point
+from fedbloom.experiment import Experiment
+from fedbloom.jobs import Job
+from fedbloom.privacy import masks
 from fedbloom.runs.folder import RunFolder
 from fedbloom.server import secure
-from fedbloom.server.nodes import Answer, Nodes
+from fedbloom.server.nodes import Nodes, Work
 from fedbloom.settings import SITES, Settings
-from fedbloom.strategies.quorum import Quorum
 from fedbloom.tasks import consensus
 from fedbloom.tasks.survey import Survey
-from fedbloom.tasks.workload import Workload
 
 FILE = "sites.json"
 
@@ -35,16 +36,17 @@ class Agreement(BaseModel):
     sizes: dict[str, int]  # by site, in the order of their client ids
     data: Schema | None  # none for a user's Task
 
-    def workload(self, settings: Settings) -> Workload:
-        workload = Workload(consensus.task_at_server(settings, self.data))
+    def experiment(self, settings: Settings) -> Experiment:
+        experiment = Experiment(settings, lambda s: consensus.task_at_server(s, self.data))
         sizes = np.array(list(self.sizes.values()))
-        workload.survey = Survey(sizes, None, checksum(sizes))
-        return workload
+        experiment.workload.survey = Survey(sizes, None, checksum(sizes))
+        return experiment.checked()
 
 
 def agreed(folder: RunFolder) -> Agreement | None:
-    path = folder.path / FILE
-    return Agreement.model_validate_json(path.read_bytes()) if path.exists() else None
+    if not (path := folder.path / FILE).exists():
+        return None
+    return files.read(path, lambda: Agreement.model_validate_json(path.read_bytes()))
 
 
 class Sites(Nodes):
@@ -75,34 +77,33 @@ class Sites(Nodes):
         job.settings |= {"dataset": SITES, "test-data": "", "data-dir": ""}
         return job
 
-    def negotiate(self) -> tuple[Agreement, Workload]:
+    def negotiate(self) -> tuple[Agreement, Experiment]:
         s = self.settings
         self.wait_for(list(range(len(self.names))), len(self.names))
-        reports = self._ask_all("survey")
-        holdings = {
-            name: consensus.Holdings.model_validate(r.holdings) for name, r in reports.items()
+        held = {
+            n: consensus.Holdings.model_validate(r.notes) for n, r in self._all("survey").items()
         }
         if not s.task:
-            self.schema = consensus.agree(holdings, s)
+            self.schema = consensus.agree(held, s)
             if not self.schema.images:
                 self.schema = own.scaled(self.schema, s, self._moments())
-        sizes = {name: held.count for name, held in holdings.items()}
+        sizes = {name: holdings.count for name, holdings in held.items()}
         agreement = Agreement(run=self.folder, sizes=sizes, data=self.schema)
-        workload = agreement.workload(s)
-        self.settings = workload.settings
-        for name, report in self._ask_all("query").items():
-            if report.model_checksum != workload.model_checksum():
+        experiment = agreement.experiment(s)
+        self.settings = experiment.settings
+        for name, reply in self._all("query").items():
+            if reply.notes.get("model") != experiment.workload.model_checksum():
                 raise SettingsError(f"{name} builds another model: other layers or frozen weights.")
-        return agreement, workload
+        return agreement, experiment
 
-    def assign(self, costs: Mapping[int, float]) -> dict[int, list[int]]:
-        needed = Quorum(self.settings.quorum).needed(len(costs))
+    def hosts(self, costs: Mapping[int, float]) -> dict[int, list[int]]:
+        needed = Quorum(float(self.settings.quorum)).needed(len(costs))
         if self.settings.secure_aggregation:
-            needed = secure.threshold(len(costs), self.settings.quorum)
+            needed = secure.threshold(len(costs), self.settings)
         ready = self.wait_for(list(costs), min(needed, len(costs)))
         return {self.node_ids[client]: [client] for client in ready}
 
-    def time_for(self, assigned: Mapping[int, list[int]]) -> float:
+    def time_for(self, work: Work) -> float:
         return (self.settings.round_timeout or math.inf) + self.grace
 
     def wait_for(self, clients: list[int], needed: int) -> list[int]:
@@ -128,32 +129,29 @@ class Sites(Nodes):
     def on_error(self, reason: str) -> str:
         return f"its node went offline or failed ({' '.join(reason.split())[:200]})"
 
-    def on_fatal(self, report: Report) -> str:
-        return report.fatal
+    def on_fatal(self, cause: str) -> str:
+        return cause
 
-    def _jobs(self, kind: str) -> dict[int, Job]:
-        return {node: self.job(kind=kind, clients=[i]) for i, node in enumerate(self.node_ids)}
+    def _for_all(self, kind: str) -> Work:
+        return [(node, self.job(kind=kind, clients=[i])) for i, node in enumerate(self.node_ids)]
 
-    def _answers(self, kind: str) -> list[Answer]:
-        contents = {node: jobs.content(job, {}) for node, job in self._jobs(kind).items()}
-        return self._of_all(list(self.ask("query", contents, self.settings.node_timeout)))
+    def _all(self, kind: str) -> dict[str, Reply]:
+        replies = list(self.ask(self._for_all(kind), {}, {}, self.settings.node_timeout))
+        self._insist({c: cause for reply in replies for c, cause in reply.failures.items()})
+        return dict(zip(self.names, replies, strict=True))
 
-    def _ask_all(self, kind: str) -> dict[str, Report]:
-        return {name: a.report for name, a in zip(self.names, self._answers(kind), strict=True)}
-
-    def _of_all(self, answers: list[Answer]) -> list[Answer]:
-        names = dict(zip(self.node_ids, self.names, strict=True))
-        if failed := [f"{names[a.node]}: {a.failure}" for a in answers if a.failure]:
+    def _insist(self, failures: Mapping[int, str]) -> None:
+        if failed := [f"{n}: {failures[c]}" for c, n in enumerate(self.names) if c in failures]:
             raise DataError("\n  ".join(["These sites cannot start:", *failed]))
-        return answers
 
     def _moments(self) -> Vector | None:
         s = self.settings
         if s.scaling != "standard":
             return None
         if not s.secure_aggregation:
-            return np.asarray(sum(answer.arrays["moments"] for answer in self._answers("moments")))
-        result = secure.add(self, self._jobs("moments"), np.zeros(0, np.uint8), {}, s.node_timeout)
-        self._of_all(list(result.answers.values()))
-        assert result.total is not None
-        return fixed_point.from_digits(result.total).reshape(3, -1)
+            return np.asarray(
+                sum(reply.parts["moments"] for reply in self._all("moments").values())
+            )
+        reply = secure.add(self, self._for_all("moments"), {}, {}, s.node_timeout)
+        self._insist(reply.failures)
+        return masks.from_digits(reply.parts["sum"]).reshape(3, -1)

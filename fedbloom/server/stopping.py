@@ -4,22 +4,57 @@ import math
 from collections.abc import Sequence
 
 from fedbloom.errors import DivergedError
+from fedbloom.experiment import Experiment
 from fedbloom.runs.folder import Row
 
 # What "better" means: the first of these that the run measures.
 _MONITORED = (("accuracy", 1), ("client-accuracy", 1), ("test-loss", -1), ("client-loss", -1))
 
 
-def check_losses(row: Row, first: Row, trial_loss: float, cross_entropy: bool) -> None:
+def check_round(row: Row, first: Row, experiment: Experiment) -> None:
     """Clipping keeps a diverging run finite, so its loss is also held against where it began."""
-    start = max(1.0, abs(trial_loss) if math.isfinite(trial_loss) else 0.0)
-    # Any other loss may differ in scale between clients, and gets a wide margin.
-    limit = 1e3 * start if cross_entropy else 1e6 * max(start, abs(first.get("train-loss", 0)))
+    # A loss of the user's may differ in scale between clients, and gets a wide margin.
+    limit = (1e3 if experiment.workload.cross_entropy else 1e6) * _start(first, experiment)
     for column, bound in (("train-loss", limit), ("test-loss", math.inf)):
         if not (value := row.get(column, 0.0)) < bound:
             raise DivergedError(
                 f"The run diverged: {column} is {value:.3g} in round {row['round']}."
             )
+
+
+def check_end(history: Sequence[Row], experiment: Experiment) -> None:
+    """A loss that rose to ten times its start has diverged, unless it came back below it."""
+    workload, last, start = experiment.workload, history[-1], _start(history[0], experiment)
+    alike = workload.cross_entropy or experiment.settings.fraction_train == 1  # from round to round
+    columns = ["train-loss"] * alike
+    # A few outliers can make the test loss large, but they cannot make most answers wrong.
+    if (
+        workload.cross_entropy
+        and max(last.get(c, 0) for c in ("accuracy", "client-accuracy")) < 0.5
+    ):
+        columns += ["test-loss", "client-loss"]
+    peak = max((row.get(column, 0) for row in history for column in columns), default=0)
+    if peak <= 10 * start or "train-loss" not in last:  # privacy's noise is no divergence
+        return
+    if workload.test_data is not None:  # the trial batch was small: have a better look at the start
+        workload.renew_model()
+        start = max(start, workload.evaluate(workload.test_data).scores()["loss"])
+    for column in columns:
+        if peak > 10 * start and last.get(column, 0) > start:
+            raise DivergedError(
+                f"The run diverged: its loss rose from {start:.3g} to {peak:.3g}, and {column} "
+                f"ends at {last[column]:.3g}."
+            )
+
+
+def _start(first: Row, experiment: Experiment) -> float:
+    workload = experiment.workload
+    chance = math.log(len(workload.task.classes) or 1)
+    known = (
+        experiment.trial_loss,
+        chance if workload.cross_entropy else first.get("train-loss", 0),
+    )
+    return max(1.0, *(abs(loss) if math.isfinite(loss) else 0.0 for loss in known))
 
 
 def best_round(history: Sequence[Row]) -> tuple[int, int]:

@@ -1,10 +1,7 @@
-"""Server halves for Flower's Message API. `fedbloom.strategies.classic` has the classic ones."""
+"""The strategies for Flower's Message API. `fedbloom.strategies.classic` has the classic ones."""
 
+from fedbloom.core.algorithm import Mean
 from fedbloom.core.wire import Vector
-from fedbloom.strategies.fedavg import FedAvg
-from fedbloom.strategies.fednova import FedNova
-from fedbloom.strategies.fedprox import FedProx
-from fedbloom.strategies.scaffold import Scaffold
-from fedbloom.strategies.sums import Mean
+from fedbloom.strategies.messages import FedAvg, FedNova, FedProx, Scaffold
 
 __all__ = ["FedAvg", "FedNova", "FedProx", "Mean", "Scaffold", "Vector"]

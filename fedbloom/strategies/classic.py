@@ -5,18 +5,28 @@ import inspect
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from flwr.common import FitIns, FitRes, Parameters, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.common import (
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    Parameters,
+    ndarrays_to_parameters,
+    parameters_to_ndarrays,
+)
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg as FlowerFedAvg
 
 from fedbloom import strategies
 from fedbloom.core import wire
+from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Config
-from fedbloom.errors import ProtocolError, QuorumError
-from fedbloom.strategies.replies import Reply
+from fedbloom.errors import QuorumError, SettingsError
+from fedbloom.strategies.contract import sound_evaluations
+from fedbloom.strategies.messages import refuse_flowers_methods
 
 __all__ = ["FedAvg", "FedNova", "FedProx", "Scaffold"]
+_HOOKS = ("server_step", "combine_updates", "instructions")
 
 
 class FedAvg(FlowerFedAvg):
@@ -31,13 +41,18 @@ class FedAvg(FlowerFedAvg):
         flowers = inspect.signature(FlowerFedAvg).parameters
         super().__init__(**{k: v for k, v in kwargs.items() if k in flowers})
         self.server = self.algorithm(**{k: v for k, v in kwargs.items() if k not in flowers})
-        self._configured = False
+        refuse_flowers_methods(self.server, "the classic API")
+        if hooks := [name for name in _HOOKS if hasattr(self, name)]:
+            raise SettingsError(
+                f"{hooks[0]} would never be called here. Put it in a subclass of "
+                "fedbloom.strategies.FedAvg, and set this class's `algorithm` to that."
+            )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(accept_failures={self.accept_failures})"
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
-        self.server.restart()
+        self.server.contract(anew=True)
         return super().initialize_parameters(client_manager)
 
     def configure_fit(
@@ -54,8 +69,8 @@ class FedAvg(FlowerFedAvg):
         sampled = super().configure_fit(server_round, parameters, client_manager)
         model = {str(i): array for i, array in enumerate(parameters_to_ndarrays(parameters))}
         cohort = [_id(proxy) for proxy, _ in sampled]
-        configs = self.server.instruct(model, cohort, client_manager.num_available())
-        self._configured = True
+        connected = [*map(_id, list(client_manager.all().values()))]
+        configs = self.server.contract().instruct(server_round, model, cohort, connected)
         return [
             (proxy, replace(ins, config={**ins.config, **config}))
             for (proxy, ins), config in zip(sampled, configs, strict=True)
@@ -67,36 +82,38 @@ class FedAvg(FlowerFedAvg):
         results: list[tuple[ClientProxy, FitRes]],
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters | None, Config]:
-        if not self._configured:
-            raise ProtocolError("Call configure_fit first: replies are checked against its model.")
-        replies = [_read(proxy, result) for proxy, result in results]
+        contract, by_client = self.server.contract(), {_id(p): result for p, result in results}
+        federation, replies = contract.federation, [_read(p, result) for p, result in results]
         # Flower does not say who raised, so each silent client is given one of the errors.
-        silent = sorted(set(self.server.cohort) - {reply.client for reply in replies})
+        silent = sorted(set(contract.opened().cohort) - by_client.keys())
         errors = (f[1].status.message if isinstance(f, tuple) else str(f) for f in failures)
         causes = dict(zip(silent, errors, strict=False))
         if not self.accept_failures:
-            self.server.quorum.share = 1.0
-        model, accepted = self.server.settle(replies, causes)
-        if not results and self.server.layout is None and self.server.quorum.failure:
-            raise self.server.quorum.failure  # nobody has ever replied, and the run may be short
+            federation.quorum.share = 1.0
+        model, accepted = contract.settle(replies, causes)
+        if not results and not federation.layout.roles and federation.quorum.failure:
+            raise federation.quorum.failure  # nobody has ever replied, and the run may be short
         if model is None:
             return None, {}
         metrics: Config = {}
         if self.fit_metrics_aggregation_fn:
-            by_client = {_id(proxy): result for proxy, result in results}
             metrics = self.fit_metrics_aggregation_fn(
                 [(by_client[c].num_examples, _for_user(by_client[c].metrics)) for c in accepted]
             )
         return ndarrays_to_parameters(list(model.values())), metrics
+
+    def aggregate_evaluate(
+        self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: list[Any]
+    ) -> tuple[float | None, Config]:
+        read = [Reply({_id(proxy): r.num_examples}, {"loss": r.loss}) for proxy, r in results]
+        sound = [results[position] for position in sound_evaluations(read)]
+        return super().aggregate_evaluate(server_round, sound, failures)
 
 
 class FedProx(FedAvg):
     """FedProx. Set `clients_apply_mu` if your clients read `proximal_mu` and apply it."""
 
     algorithm = strategies.FedProx
-
-    def __init__(self, *, proximal_mu: float, **kwargs: Any) -> None:
-        super().__init__(proximal_mu=proximal_mu, **kwargs)
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -129,7 +146,7 @@ def _id(proxy: ClientProxy) -> int:
 def _read(proxy: ClientProxy, result: FitRes) -> Reply:
     arrays = {str(i): tensor for i, tensor in enumerate(result.parameters.tensors)}
     notes = {k: v for k, v in result.metrics.items() if k.startswith(wire.PREFIX)}
-    return Reply(_id(proxy), result.num_examples, arrays, notes)
+    return Reply({_id(proxy): result.num_examples}, arrays, notes=notes)
 
 
 def _for_user(metrics: Config) -> Config:

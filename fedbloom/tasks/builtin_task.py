@@ -1,6 +1,5 @@
 """What the tasks that settings describe have in common: a schema, and a model fitted to it."""
 
-from abc import abstractmethod
 from functools import cached_property
 from typing import Any
 
@@ -9,30 +8,25 @@ from torch import Tensor, nn
 
 from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError
-from fedbloom.kernels.lenet import LeNet
 from fedbloom.models import named, pretrained
 from fedbloom.settings import Settings
-from fedbloom.tasks.survey import Survey
 from fedbloom.tasks.task import Task
 
 
 class BuiltInTask(Task):
     # Bounds every control variate. Unclipped, one spike can make SCAFFOLD collapse to chance.
     max_grad_norm = 5.0
+    evaluation_batch_size = 1024
+    data_schema: Schema
 
     def __init__(self, settings: Settings, schema: Schema) -> None:
         self.settings = settings.replace(model=named.choose(settings, schema))
-        self.schema, self.classes = named.fit(schema, self.settings), schema.classes
+        self.data_schema, self.classes = named.fit(schema, self.settings), schema.classes
         if settings.augment and not schema.images:
             raise SettingsError("augment crops and flips images, but the data is a table.")
 
-    @abstractmethod
-    def survey(self) -> Survey: ...
-
     def model(self) -> nn.Module:
-        model = named.build(self.settings.model, self.schema)
-        if isinstance(model, LeNet):
-            model.fused = True
+        model = named.build(self.settings, self.data_schema)
         if self.settings.weights:
             pretrained.load(model, self._weights, self.settings.weights)
         if self.settings.freeze:

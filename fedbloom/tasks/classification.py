@@ -54,8 +54,8 @@ class Classification(BuiltInTask):
     def test_data(self) -> Resident:
         return self._resident(self.data.test, None)
 
-    def survey(self) -> Survey:
-        train, test, s = self.data.train, self.data.test, self.schema
+    def survey_data(self) -> Survey:
+        train, test, s = self.data.train, self.data.test, self.data_schema
         inputs = [*s.shape, *s.mean, *s.std, train.checksum, test.checksum, len(test)]
         return Survey(
             sizes=np.array([len(rows) for rows in self.members]),
@@ -68,7 +68,7 @@ class Classification(BuiltInTask):
 
         def fetch(indices: Tensor) -> Batch:
             chosen = indices.numpy()
-            inputs = self.schema.prepare(store[examples.rows[chosen]])
+            inputs = self.data_schema.prepare(store[examples.rows[chosen]])
             if client is not None:
                 inputs = self.with_noise(inputs, client)
             return inputs, torch.from_numpy(examples.labels[chosen])

@@ -31,6 +31,20 @@ class Tally:
     def count(self) -> int:
         return int(self.sums.get("count", 0))
 
+    @property
+    def classes(self) -> int:
+        return int(np.size(self.sums.get("hits", ())))
+
+    def form(self, classes: int) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+        """The shapes that its sums should have, and those sums that may be undefined."""
+        own = [name for name in self.sums if name.startswith("mean.") and name != "mean.loss"]
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["count", "mean.loss", *own], ())
+        shapes |= dict.fromkeys(["hits", "true", "predicted"] * (classes > 0), (classes,))
+        confusion = (
+            {"confusion": (classes, classes)} if 0 < classes <= MAX_CONFUSION_CLASSES else {}
+        )
+        return shapes | confusion, own
+
     def scores(self) -> dict[str, float]:
         means = {k: v for k, v in self.sums.items() if k.startswith("mean.")}
         scores = {k.removeprefix("mean."): float(v) / self.count for k, v in means.items()}

@@ -45,7 +45,7 @@ class Synthetic(BuiltInTask):
         rests = [[part[size:] for part in self._examples(client)] for client, size in clients]
         return TensorDataset(*(torch.cat(parts) for parts in zip(*rests, strict=True)))
 
-    def survey(self) -> Survey:
+    def survey_data(self) -> Survey:
         plotted = enumerate(self._train_sizes[:PLOTTED_CLIENTS])
         labels = [self._examples(client)[1][:size].numpy() for client, size in plotted]
         return Survey(self._train_sizes, labels, checksum(self._sizes))

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 if TYPE_CHECKING:
+    from fedbloom.data.examples import Schema
     from fedbloom.settings import Settings
+    from fedbloom.tasks.survey import Survey
 
 
 class Task(ABC):
@@ -25,6 +27,8 @@ class Task(ABC):
     classes: Sequence[str] = ()  # the labels' names, for tables and plots
     settings: "Settings"  # the run's, set before any method is called
     site_data: Path | None = None  # at a real site, the `data` of its site.toml
+    evaluation_batch_size: int = 0  # at most; 0 is four times batch-size
+    data_schema: "Schema | None" = None  # what inputs and outputs mean, for data.json and predict
 
     @abstractmethod
     def model(self) -> nn.Module:
@@ -54,3 +58,7 @@ class Task(ABC):
     def augment(self, inputs: Any) -> Any:
         """Change a training batch's inputs at random."""
         return inputs
+
+    def survey_data(self) -> "Survey | None":
+        """All clients' sizes and a checksum, if they can be had without loading each client."""
+        return None

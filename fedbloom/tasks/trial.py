@@ -11,7 +11,6 @@ from fedbloom import seeds
 from fedbloom.core.wire import Vector
 from fedbloom.errors import SettingsError, one_line
 from fedbloom.tasks import batches, deadline, metrics
-from fedbloom.tasks.task import Task
 from fedbloom.tasks.workload import Workload
 
 _TRIED_CLIENTS = 10
@@ -55,7 +54,7 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
         raise SettingsError(
             f"The model fails on inputs{shape}: {one_line(error).rstrip('.')}. {advice}"
         ) from error
-    if type(task).loss is Task.loss and metrics.are_labels(targets):
+    if workload.cross_entropy and metrics.are_labels(targets):
         # Another Dataset may map the labels that it holds to other numbers.
         held = workload.survey.labels if type(data) is TensorDataset else None
         _check_classes(workload, output, held or [targets.numpy(force=True)])

@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import Dataset, Subset
 
 from fedbloom import references, seeds
-from fedbloom.core.wire import Vector
+from fedbloom.core.layout import Layout, Role
+from fedbloom.core.wire import Model, Vector
 from fedbloom.data.examples import checksum
 from fedbloom.errors import FedbloomError, SettingsError, one_line
-from fedbloom.models import pretrained
+from fedbloom.kernels import lenet
+from fedbloom.models import pretrained, tensors
 from fedbloom.settings import Settings
 from fedbloom.tasks import batches, metrics
-from fedbloom.tasks.builtin_task import BuiltInTask
 from fedbloom.tasks.classification import Classification
 from fedbloom.tasks.survey import Survey, survey
 from fedbloom.tasks.synthetic import Synthetic
@@ -29,12 +30,15 @@ class Workload:
     def __init__(self, task: Task) -> None:
         if task.settings.max_grad_norm == "auto":
             task.settings = task.settings.replace(max_grad_norm=task.max_grad_norm)
-        if task.settings.private:  # a client's influence must not grow with its data
-            task.settings = task.settings.replace(weighting="uniform")
         self.task, self.settings = task, task.settings
         self.device = _device(self.settings.device)
+        self.cross_entropy = getattr(task.loss, "__func__", None) is Task.loss
+        self.loss: Any = nn.functional.cross_entropy if self.cross_entropy else task.loss
         self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
         self.renew_model()
+        state, stopped = self.model.state_dict(keep_vars=True), pretrained.stopped(self.model)
+        frozen = {n: Role.FROZEN for n, t in state.items() if id(t) in set(map(id, stopped))}
+        self.layout = Layout({**tensors.layout_of(state, self.model.parameters()).roles, **frozen})
 
     def renew_model(self) -> None:
         seeds.seed_globals(self.settings.seed, "model")
@@ -47,8 +51,9 @@ class Workload:
             seeds.seed_globals(self.settings.seed, "lazy layers")
             with torch.no_grad():
                 model.eval()(batches.to_device(inputs, self.device))
-        # Faster convolutions. Only for code that is known not to call `.view()` on their output.
-        if all(type(m).__module__.startswith(_KNOWN_CODE) for m in model.modules()):
+        # Faster convolutions. Channels-last is only for code that never calls `.view()` on them.
+        known = all(type(m).__module__.startswith(_KNOWN_CODE) for m in model.modules())
+        if not lenet.fuse(model) and known:
             for module in model.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
@@ -65,32 +70,31 @@ class Workload:
             owner, _, attribute = name.rpartition(".")
             setattr(self.model.get_submodule(owner), attribute, initial.clone())
 
-    def exchanged(self) -> dict[str, Tensor]:
-        """What travels each round: all but frozen parameters, and tied ones only once."""
-        left = set(map(id, pretrained.fixed(self.model).values()))
-        first: dict[int, tuple[str, Tensor]] = {}
+    def exchanged(self) -> dict[str, Vector]:
+        """What travels each round: all but frozen tensors, and tied ones only once."""
+        first: dict[int, tuple[str, Vector]] = {}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if id(tensor) not in left:
-                first.setdefault(id(tensor), (name, tensor))
+            if self.layout.roles[name] is not Role.FROZEN:
+                first.setdefault(id(tensor), (name, tensors.as_numpy(tensor)))
         return dict(first.values())
 
-    def trainable(self) -> str:
-        """A "1" or "0" for each tensor that is exchanged."""
-        return "".join("01"[isinstance(t, nn.Parameter)] for t in self.exchanged().values())
+    def load_model(self, model: Model) -> None:
+        tensors.load(self.model, list(model.values()), list(model))
 
     def evaluate(self, data: Dataset[Any]) -> metrics.Tally:
         self.reset_scratch()
-        # A user's model may need far more memory for an example than its input suggests.
-        largest = 1024 if isinstance(self.task, BuiltInTask) else 4 * self.settings.batch_size
-        return metrics.evaluate(self.model, data, self.task.loss, largest, self.task.metrics)
+        # A model may need far more memory for an example than its input suggests.
+        largest = self.task.evaluation_batch_size or 4 * self.settings.batch_size
+        return metrics.evaluate(self.model, data, self.loss, largest, self.task.metrics)
 
     def model_checksum(self) -> int:
         """Of the input, the shapes and the frozen values, which each process finds by itself."""
-        frozen = [tensor.numpy(force=True) for tensor in pretrained.fixed(self.model).values()]
-        shapes = [f"{name} {t.shape} {t.dtype}" for name, t in self.exchanged().items()]
-        if isinstance(self.task, BuiltInTask):
-            shapes.append(self.task.schema.model_dump_json(include={"shape", "log", "imagenet"}))
-        return checksum(shapes, *frozen)
+        state, schema = self.model.state_dict(), self.task.data_schema
+        shapes = [f"{name} {state[name].shape} {state[name].dtype}" for name in self.exchanged()]
+        if schema:
+            shapes.append(schema.model_dump_json(include={"shape", "log", "imagenet"}))
+        frozen = [p for p in self.model.parameters() if not p.requires_grad]
+        return checksum(shapes, *map(tensors.as_numpy, frozen + pretrained.stopped(self.model)))
 
     def all_data(self, client: int) -> Dataset[Any]:
         return self._data(client)[0]
@@ -115,9 +119,8 @@ class Workload:
 
     @cached_property
     def survey(self) -> Survey:
-        if isinstance(self.task, BuiltInTask):
-            return self.task.survey()
-        return survey(self.all_data, self.settings.num_clients, self.test_data)
+        told = self.task.survey_data()
+        return told or survey(self.all_data, self.settings.num_clients, self.test_data)
 
     def _load_data(self, client: int) -> tuple[Dataset[Any], Dataset[Any], Dataset[Any]]:
         """All of a client's data, the part that it trains on, and the part that it holds out."""
@@ -130,24 +133,8 @@ class Workload:
         return data, Subset(data, order[held:]), Subset(data, order[:held])
 
 
-_loaded: list[Workload] = []
-
-
-def load(settings: Settings) -> Workload:
-    """The process's workload for these settings. Its own `settings` have no "auto" left."""
-    settings = settings.replace(out="", resume="")
-    if not (_loaded and _loaded[0].settings == settings):
-        unload()
-        _device(settings.device)
-        _loaded.append(Workload(_task(settings)))
-    return _loaded[0]
-
-
-def unload() -> None:
-    _loaded.clear()
-
-
-def _task(settings: Settings) -> Task:
+def task_for(settings: Settings) -> Task:
+    _device(settings.device)  # before any data is read
     if settings.task:
         return own_task(settings)
     return Synthetic(settings) if settings.dataset == "synthetic" else Classification.load(settings)
@@ -155,7 +142,7 @@ def _task(settings: Settings) -> Task:
 
 def own_task(settings: Settings) -> Task:
     seeds.seed_globals(settings.seed, "task")
-    found = references.find("task", settings.task)
+    found = references.find(settings, "task")
     try:
         task = found() if isinstance(found, type) and issubclass(found, Task) else found
     except FedbloomError:

@@ -1,20 +1,27 @@
-"""The base of all client halves, which is FedAvg's."""
+"""The base of all client halves, and how one is found by its name. It loads no torch."""
 
+import pkgutil
+import sys
+import time
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fedbloom.clients.state import StateStore
-from fedbloom.clients.tensors import Trainable
+from fedbloom.algorithms import ALGORITHMS
 from fedbloom.core import wire
+from fedbloom.core.algorithm import Algorithm
 from fedbloom.core.wire import Vector
 from fedbloom.errors import ProtocolError
 
-RULES: dict[str, type["LocalRule"]] = {}
+if TYPE_CHECKING:
+    import torch
+
+    from fedbloom.clients.state import StateStore
+    from fedbloom.models.tensors import Shared
+
+_DEFINED: dict[type["LocalRule"], int] = {}  # when each was; no entry is ever replaced
 
 
 class LocalRule:
@@ -23,23 +30,26 @@ class LocalRule:
     A subclass becomes known by its `name`, which the server half gives as its `rule`.
     """
 
-    name: ClassVar[str] = "fedavg"
+    name: ClassVar[str] = ""
+    stateless: ClassVar[bool] = False  # keeps nothing between rounds; it is not inherited
 
     def __init_subclass__(cls) -> None:
-        if "name" not in vars(cls):
+        # A class that is being unpickled has no attributes yet.
+        if "name" not in vars(cls) and any(map(callable, vars(cls).values())):
             raise TypeError(f"{cls.__name__} needs a `name` of its own, for the server to ask for.")
-        RULES[cls.name] = cls
+        cls.stateless = vars(cls).get("stateless", False)
+        _DEFINED[cls] = time.perf_counter_ns()
 
     def __init__(
         self,
-        trainable: Trainable,
-        optimizer: torch.optim.Optimizer,
+        shared: "Shared",
+        optimizer: "torch.optim.Optimizer",
         config: Mapping[str, Any],
-        store: StateStore | None,
+        store: "StateStore | None",
     ) -> None:
-        self.parameters = trainable.parameters  # y, which equals x in `begin`
-        self.flatten, self.unflatten = trainable.flatten, trainable.unflatten
-        self.trainable, self.optimizer, self.config = trainable, optimizer, config
+        self.parameters = shared.parameters  # y, which equals x in `begin`
+        self.flatten, self.unflatten = shared.flatten, shared.unflatten
+        self._shared, self.optimizer, self.config = shared, optimizer, config
         self.steps = 0  # optimizer steps so far
         self.weight = 0.0  # w_i, known in `reply`
         self.lost_state = False
@@ -56,12 +66,12 @@ class LocalRule:
         """The vectors whose weighted means the server needs. `update` is D_i = x - y_i."""
         return {"update": update}
 
-    def gradients(self) -> list[Tensor]:
+    def gradients(self) -> "list[torch.Tensor]":
         """The parameters' gradients, to change in place. One that took no part gets zeros."""
         gradients = []
         for parameter in self.parameters:
             if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad = parameter.detach().clone().zero_()
             elif parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
             gradients.append(parameter.grad)
@@ -101,13 +111,43 @@ class LocalRule:
 
     def _or_zeros(self, vector: Vector | None) -> Vector:
         if vector is None:
-            return np.zeros(self.trainable.size, self.trainable.dtype)
-        if vector.shape != (self.trainable.size,):
+            return np.zeros(self._shared.size, self._shared.dtype)
+        if vector.shape != (self._shared.size,):
             raise ProtocolError(
-                f"This client trains {self.trainable.size} values, but {self.name}'s state has "
+                f"This client trains {self._shared.size} values, but {self.name}'s state has "
                 f"{vector.size}. All clients must train the same parameters in every round."
             )
         return vector
 
 
-RULES[LocalRule.name] = LocalRule
+def rule_named(name: str, algorithm: type[Algorithm] | None = None) -> type[LocalRule]:
+    """The imported rule of this name: one defined beside the algorithm, if there is such a one."""
+    for reference in ALGORITHMS.values():
+        pkgutil.resolve_name(reference)
+    found = [rule for rule in _DEFINED if vars(rule).get("name") == name]
+    lineage = algorithm.__mro__ if algorithm else ()
+    last = next((i for i, kind in enumerate(lineage) if "rule" in vars(kind)), 0)
+    found = [rule for rule in found if _scope(rule) in map(_scope, lineage[: last + 1])] or found
+    found = [rule for rule in found if _is_current(rule)] or found
+    if not found:
+        raise ProtocolError(
+            f"No LocalRule is named {name!r}. Import the module that has it, in a client app too."
+        )
+    places = [f"{rule.__module__}:{rule.__qualname__}" for rule in found]
+    # A function makes its classes anew with each call. The last rule is the last algorithm's.
+    outdated = algorithm and algorithm._defined < _DEFINED[found[-1]]
+    if len(found) > 1 and (len(set(places)) > 1 or outdated):
+        raise ProtocolError(
+            f"{' and '.join(places)} have the same name, {name!r}. Give each rule its own."
+        )
+    return found[-1]
+
+
+def _scope(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__qualname__.rpartition(".")[0]
+
+
+def _is_current(kind: type) -> bool:
+    """Not replaced in its module, as by running a notebook's cell again."""
+    module, outer = _scope(kind)
+    return bool(outer) or getattr(sys.modules.get(module), kind.__name__, None) is kind

@@ -1,11 +1,12 @@
 """Ties the arrays that the server sent to the tensors of a PyTorch model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedbloom.core.layout import Layout, Role
 from fedbloom.core.wire import Vector
 from fedbloom.errors import ProtocolError
 
@@ -40,23 +41,30 @@ def load(
     return tensors
 
 
-class Trainable:
-    """The parameters that an optimizer trains, as tensors and as one flat vector.
+def layout_of(tensors: Mapping[str, Tensor], trained: Iterable[Tensor]) -> Layout:
+    """Shared is what is `trained` and takes a gradient. Any other parameter is frozen."""
+    shared = {id(tensor) for tensor in trained if tensor.requires_grad}
+
+    def role(tensor: Tensor) -> Role:
+        other = Role.FROZEN if isinstance(tensor, nn.Parameter) else Role.BUFFER
+        return Role.SHARED if id(tensor) in shared else other
+
+    return Layout({name: role(tensor) for name, tensor in tensors.items()})
+
+
+class Shared:
+    """The shared parameters, as tensors and as one flat vector.
 
     A tied parameter is one tensor here, but has a stretch of the vector for each of its names.
     """
 
-    def __init__(self, sent: Sequence[Tensor], optimizer: torch.optim.Optimizer) -> None:
-        groups = optimizer.param_groups
-        optimized = {id(p) for group in groups for p in group["params"] if p.requires_grad}
-        self.flags = "".join("01"[id(tensor) in optimized] for tensor in sent)
-        self.entries = [tensor for tensor in sent if id(tensor) in optimized]
-        self.parameters = list({id(p): p for p in self.entries}.values())
-        if not self.parameters:
+    def __init__(self, entries: list[Tensor]) -> None:
+        self.entries, self.parameters = entries, list({id(p): p for p in entries}.values())
+        if not entries:
             raise ProtocolError("The optimizer holds none of the model's trainable parameters.")
-        double = any(p.dtype == torch.float64 for p in self.parameters)
+        double = any(p.dtype == torch.float64 for p in entries)
         self.dtype = np.float64 if double else np.float32
-        self.size = sum(p.numel() for p in self.entries)
+        self.size = sum(p.numel() for p in entries)
 
     def flatten(self, tensors: Sequence[Tensor]) -> Vector:
         """One vector from a tensor for each parameter."""

@@ -1,9 +1,9 @@
-"""FedNova's client half (Wang et al., NeurIPS 2020)."""
+"""FedNova, normalised averaging (Wang et al., NeurIPS 2020)."""
 
 import numpy as np
-import torch
 
-from fedbloom.clients.rule import LocalRule
+from fedbloom.algorithms.rule import LocalRule
+from fedbloom.core.algorithm import Algorithm, Mean
 from fedbloom.core.wire import Vector
 
 
@@ -21,6 +21,8 @@ class NormalisedUpdate(LocalRule):
         self.b = [0.0] * len(self.optimizer.param_groups)
 
     def before_step(self) -> None:
+        import torch
+
         for i, group in enumerate(self.optimizer.param_groups):
             rho = group["momentum"] if isinstance(self.optimizer, torch.optim.SGD) else 0.0
             # PyTorch dampens every gradient but the first, and only under momentum.
@@ -30,8 +32,23 @@ class NormalisedUpdate(LocalRule):
             self.a[i] += float(group["lr"]) * share
 
     def reply(self, update: Vector) -> dict[str, Vector]:
-        groups, entries = self.optimizer.param_groups, self.trainable.entries
+        groups, entries = self.optimizer.param_groups, self._shared.entries
         a = {id(y): self.a[i] for i, group in enumerate(groups) for y in group["params"]}
         work = np.array([a[id(y)] for y in entries])
         divisor = np.where(work == 0, 1, work).astype(update.dtype)  # a rate of 0 moved nothing
         return {"update": update / divisor.repeat([y.numel() for y in entries]), "work": work}
+
+
+class FedNova(Algorithm):
+    """x <- x - (sum q_i a_i) * sum q_i D_i / a_i
+
+    A client that takes more steps no longer pulls the model towards its own optimum. Clients
+    divide by their work a_i themselves, so the server needs only means.
+    """
+
+    rule = "fednova"
+    per_array = ("work",)
+    excludes = {"dp-clip-norm": "its clients send more than one clipped update: their work too"}
+
+    def server_step(self, mean: Mean) -> Vector:
+        return mean["work"] * mean.update

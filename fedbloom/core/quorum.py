@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fedbloom.core.replies import NO_EXAMPLES, NOT_FINITE
 from fedbloom.errors import DivergedError, FedbloomError, QuorumError
-from fedbloom.strategies.replies import NOT_FINITE
 
 PATIENCE = 3
 
@@ -25,7 +25,9 @@ class Quorum:
             self.misses, self.failure = 0, None
             return True
         self.misses += 1
-        if causes and all(cause == NOT_FINITE for cause in causes.values()):
+        if not accepted and set(causes.values()) == {NO_EXAMPLES}:
+            raise QuorumError("Every client reported 0 examples, so there is nothing to average.")
+        if set(causes.values()) == {NOT_FINITE}:
             self.failure = DivergedError("The run diverged: clients' updates hold NaN or infinity.")
         else:
             examples = {cause: client for client, cause in reversed(list(causes.items()))}

@@ -3,21 +3,18 @@
 import heapq
 from collections.abc import Mapping
 
-from fedbloom import seeds
+import numpy as np
+
 from fedbloom.core.wire import Vector
-from fedbloom.settings import Settings, cohort_size
 
 
-def sample(eligible: Vector, fraction: float, seed: int, purpose: str, round_: int) -> list[int]:
-    size = min(len(eligible), cohort_size(fraction, len(eligible)))
-    chosen = seeds.generator(seed, purpose, round_).choice(eligible, size, replace=False)
-    return sorted(chosen.tolist())
+def sample(eligible: Vector, size: int, rng: np.random.Generator) -> list[int]:
+    return sorted(rng.choice(eligible, min(size, len(eligible)), replace=False).tolist())
 
 
-def work_shares(cohort: list[int], settings: Settings, round_: int) -> dict[int, float]:
+def work_shares(cohort: list[int], stragglers: float, rng: np.random.Generator) -> dict[int, float]:
     """The share of its steps that each client takes."""
-    rng = seeds.generator(settings.seed, "stragglers", round_)
-    slow = rng.choice(cohort, round(settings.stragglers * len(cohort)), replace=False).tolist()
+    slow = rng.choice(cohort, round(stragglers * len(cohort)), replace=False).tolist()
     return dict.fromkeys(cohort, 1.0) | dict(zip(slow, rng.random(len(slow)).tolist(), strict=True))
 
 

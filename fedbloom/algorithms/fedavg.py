@@ -1,0 +1,17 @@
+"""Federated averaging (McMahan et al., AISTATS 2017). It is what both base classes do."""
+
+from fedbloom.algorithms.rule import LocalRule
+from fedbloom.core.algorithm import Algorithm
+
+
+class PlainSteps(LocalRule):
+    """The optimizer's own steps."""
+
+    name = "fedavg"
+    stateless = True
+
+
+class FedAvg(Algorithm):
+    """x <- x - sum q_i D_i"""
+
+    rule = "fedavg"

@@ -1,0 +1,41 @@
+"""FedProx (Li et al., MLSys 2020)."""
+
+import math
+from typing import Any
+
+from fedbloom.algorithms.rule import LocalRule
+from fedbloom.core.algorithm import Algorithm
+from fedbloom.errors import SettingsError
+
+
+class ProximalTerm(LocalRule):
+    """g <- g + mu (y - x), the gradient of mu/2 |y - x|^2."""
+
+    name = "fedprox"
+    stateless = True
+
+    def begin(self) -> None:
+        self.mu = float(self.config.get("proximal-mu", self.config.get("proximal_mu")))
+        self.x = [y.detach().clone() for y in self.parameters]
+
+    def before_step(self) -> None:
+        import torch
+
+        if self.mu:
+            drift = torch._foreach_sub(self.parameters, self.x)
+            torch._foreach_add_(self.gradients(), drift, alpha=self.mu)
+
+
+class FedProx(Algorithm):
+    """The server only averages, and tells the clients mu."""
+
+    rule = "fedprox"
+    proximal_mu: float = 0.01
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if not 0 <= self.proximal_mu < math.inf:
+            raise SettingsError(f"proximal_mu must be 0 or more, not {self.proximal_mu}.")
+
+    def instructions(self) -> dict[str, float]:
+        return {"proximal-mu": self.proximal_mu}

@@ -1,0 +1,53 @@
+"""SCAFFOLD, stochastic controlled averaging (Karimireddy et al., ICML 2020)."""
+
+from fedbloom.algorithms.rule import LocalRule
+from fedbloom.core.algorithm import Algorithm, Mean
+from fedbloom.core.wire import Vector
+
+
+class ControlVariate(LocalRule):
+    """g <- g + c - c_i at each step; then c_i <- the mean of the uncorrected gradients.
+
+    Under plain SGD that mean is the paper's option II, c_i - c + (x - y) / (K eta). Unlike that
+    formula it stays right under momentum, schedules and Adam.
+    """
+
+    name = "scaffold"
+
+    def begin(self) -> None:
+        self.correction = self.unflatten(self.received("control") - self.recall("control"))
+        self.gradient_sum = [y.detach().clone().zero_() for y in self.parameters]
+
+    def before_step(self) -> None:
+        import torch
+
+        gradients = self.gradients()
+        torch._foreach_add_(self.gradient_sum, gradients)
+        torch._foreach_add_(gradients, self.correction)
+
+    def reply(self, update: Vector) -> dict[str, Vector]:
+        control = self.flatten(self.gradient_sum) / self.steps
+        return {"update": update, "control": self.remember("control", control)}
+
+
+class Scaffold(Algorithm):
+    """x <- x - sum q_i D_i, and c <- c + sum p_i (new c_i - old c_i).
+
+    So c = sum p_i c_i over the whole population after every round. The sum of w_i c_i is kept
+    undivided, which keeps that true when clients join late.
+    """
+
+    rule = "scaffold"
+    per_value = ("control",)
+    excludes = {"dp-clip-norm": "its clients send more than one clipped update: c_i's change too"}
+
+    def instructions(self) -> dict[str, Vector]:
+        total = self.state.get("control-sum")
+        return {} if total is None else {"control": total / self.population}
+
+    def server_step(self, mean: Mean) -> Vector:
+        self.state["control-sum"] = self.state.get("control-sum", 0) + mean.weight * mean["control"]
+        return mean.update
+
+    def forget_clients(self) -> None:
+        self.state.pop("control-sum", None)

@@ -1,0 +1,86 @@
+"""Does what a job asks: on a simulated node, or at a site."""
+
+import sys
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedbloom import files, handover
+from fedbloom.core.replies import Reply
+from fedbloom.core.wire import Vector
+from fedbloom.data import own
+from fedbloom.data.examples import Schema
+from fedbloom.errors import RefusalError, RunFolderError, one_line
+from fedbloom.experiment import Experiment
+from fedbloom.jobs import Job
+from fedbloom.node.host import Host
+from fedbloom.node.site import Site
+from fedbloom.privacy import masks
+from fedbloom.settings import Settings
+from fedbloom.tasks import consensus
+from fedbloom.tasks.survey import survey
+from fedbloom.tasks.trial import trial
+
+
+def load(job: Job) -> Experiment:
+    # Ray puts the directory of the first `flwr run` in front, whose task.py may be another app's.
+    sys.path[:] = job.import_path + [path for path in sys.path if path not in job.import_path]
+    if not Path(job.folder, "config.toml").exists():
+        raise RunFolderError(
+            f"The run folder {job.folder} is missing here: simulated nodes keep their clients' "
+            "state in it, so it must be on storage that they share."
+        )
+    return Experiment(Settings.parse(job.settings | handover.receive().get("objects", {})))
+
+
+def simulated(
+    experiment: Experiment, job: Job, config: Mapping[str, Any], packed: Vector, masked: bool
+) -> Reply:
+    if job.kind == "query":
+        experiment.workload.warm_up()
+        return Reply(notes={"model": experiment.workload.model_checksum()})
+    states = Path(job.folder, "checkpoint", "clients")
+    return Host(experiment, job, packed, states, one_line).reply(config, masked)
+
+
+def at_site(site: Site, job: Job, config: Mapping[str, Any], packed: Vector, masked: bool) -> Reply:
+    settings, folder = site.settings(job.settings), site.folder(job)
+    if site.require_secure_aggregation and not (
+        masked or (settings.secure_aggregation and job.kind not in ("train", "moments"))
+    ):
+        raise RefusalError("This site insists on secure-aggregation, and sends nothing unmasked.")
+    if job.clients not in ([], [site.client_id]):
+        raise RefusalError(f"This site is client {site.client_id}: its folder is from another kit.")
+    schema = Schema.model_validate(job.data_schema) if job.data_schema else None
+    if job.kind == "survey":
+        return Reply(notes=holdings(site, settings).model_dump())
+    if job.kind == "moments":
+        moments = own.moments(consensus.read(site.data, settings, schema)[1])
+        return Reply(parts={"moments": masks.to_digits(moments) if masked else moments})
+
+    experiment = _experiment(site, settings, schema)
+    workload, pinned = experiment.workload, folder / "data-checksum"  # it stays at the site
+    if job.kind == "query":
+        trial(workload, [site.client_id])
+        files.write(pinned, str(workload.survey.checksum))
+        return Reply(notes={"model": workload.model_checksum()})
+    if pinned.exists() and pinned.read_text() != str(workload.survey.checksum):
+        raise RefusalError("The site's data has changed since the run began. Restore it.")
+    return Host(experiment, job, packed, folder, site.redact).reply(config, masked)
+
+
+def holdings(site: Site, settings: Settings) -> consensus.Holdings:
+    if not settings.task:
+        return consensus.read(site.data, settings, None)[0]
+    return consensus.Holdings(count=_experiment(site, settings, None).workload.survey.sizes[0])
+
+
+def _experiment(site: Site, settings: Settings, schema: Schema | None) -> Experiment:
+    experiment = Experiment(
+        settings, partial(consensus.task_at_site, schema=schema, data=site.data)
+    )
+    if settings.task:
+        data = experiment.workload.all_data(site.client_id)
+        experiment.workload.survey = survey(lambda _: data, 1, None)
+    return experiment
