@@ -34,6 +34,7 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
     values = settings.model_dump()
     chosen = {k: values[k] for k in _SHARED if values[k] != "auto" and hasattr(kind, k)}
     options = {name.replace("-", "_"): value for name, value in settings.algorithm_options.items()}
+    _refuse_flowers_options(options, settings)
     if twice := [name for name in options if name in _SHARED and hasattr(kind, name)]:
         raise SettingsError(f"algorithm-options: give {twice[0]} as the setting of that name.")
     try:
@@ -55,7 +56,8 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
     settings = settings.replace(
         **unset | own, algorithm_options=settings.algorithm_options or options
     )
-    _refuse_flowers_ways(algorithm, settings)
+    refuse_flowers_methods(algorithm, "fedbloom's own runs")
+    _refuse_flowers_options({**vars(algorithm), **vars(kind)}, settings)
     return algorithm, settings
 
 
@@ -103,10 +105,9 @@ def _arguments(algorithm: Algorithm) -> dict[str, Any]:
     return {name: plain(value) for name, value in given.items() if value is not None}
 
 
-def _refuse_flowers_ways(algorithm: Algorithm, settings: Settings) -> None:
-    refuse_flowers_methods(algorithm, "fedbloom's own runs")
+def _refuse_flowers_options(given: dict[str, Any], settings: Settings) -> None:
     for name, instead in _INSTEAD.items():
-        value = getattr(type(algorithm), name, getattr(algorithm, name, None))
+        value = given.get(name)
         flowers = getattr(value, "__module__", "").startswith("flwr.")
         # Flower sets a minimum to 0 along with its fraction.
         harmless = (None, FLOWERS[name].default, getattr(settings, name, 0))

@@ -1,3 +1,5 @@
+import ast
+import importlib
 import runpy
 import subprocess
 import sys
@@ -94,3 +96,16 @@ def test_light_imports_stay_light(code, unwanted):
     script = f"{code}; import sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not set(unwanted.split()) & set(loaded)
+
+
+def test_flowers_private_names_stand_in_one_module():
+    """Public is what one of Flower's packages exports, and `ClientProxy`, which its docs show."""
+    for path in (ROOT / "fedbloom").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("flwr"):
+                public = {
+                    *getattr(importlib.import_module(node.module), "__all__", ()),
+                    "ClientProxy",
+                }
+                private = {alias.name for alias in node.names} - public
+                assert path.name == "flower_private.py" or not private, path

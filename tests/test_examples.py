@@ -1,4 +1,5 @@
 import importlib
+import json
 import re
 import shutil
 import subprocess
@@ -17,31 +18,58 @@ ROOT = Path(__file__).parents[1]
 APPS = ["message-api", "classic-api"]
 
 
+# Takes chance out of an app, and gives its nodes unequal steps, without which FedNova is FedAvg.
+REPEATABLE = """
+def make_model(usual=make_model):
+    model, generator = usual(), torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, -0.1, 0.1, generator)
+    return model
+
+def make_loader(node_config, usual=make_loader):
+    return DataLoader(usual(node_config).dataset, [16, 24][node_config["partition-id"]])
+
+def score(model, usual=globals().get("accuracy") or test):
+    print(f"biases {list(model.parameters())[-1].tolist()[:3]}")
+    return usual(model)
+
+accuracy = test = score
+"""
+
+
 def moved(app, name):
-    """A copy of the example, changed as the docs say."""
-    folder = Path(shutil.copytree(ROOT / "examples" / app, app)).absolute()
-    subprocess.run(["git", "apply", "scaffold.patch"], cwd=folder, check=True)
-    (server,) = folder.glob("*/server_app.py")
-    text = server.read_text().replace("Scaffold", name)
-    server.write_text(text.replace("FedProx(", "FedProx(proximal_mu=0.1, "))
+    """A copy of the example, changed as the docs say. Without a name it keeps Flower's FedAvg."""
+    folder = Path(shutil.copytree(ROOT / "examples" / app, f"{app}-{name}")).absolute()
+    (server,), (task,) = folder.glob("*/server_app.py"), folder.glob("*/task.py")
+    task.write_text(task.read_text() + REPEATABLE)
+    if name:
+        subprocess.run(["git", "apply", "scaffold.patch"], cwd=folder, check=True)
+        text = server.read_text().replace("Scaffold", name)
+        server.write_text(text.replace("FedProx(", "FedProx(proximal_mu=0.1, "))
     return folder
 
 
 @pytest.fixture
-def in_process(capsys):
+def in_process(capsys, monkeypatch):
     def run(folder, rounds=10):
-        sys.path.insert(0, str(folder))
         package = next(folder.glob("*_app")).name
+        monkeypatch.syspath_prepend(folder)
         torch.manual_seed(0)
         server, client = (
             importlib.import_module(f"{package}.{side}_app").app for side in ("server", "client")
         )
         server(LocalGrid(client, 2), Context(1, 1, {}, RecordDict(), {"num-server-rounds": rounds}))
+        for name in [name for name in sys.modules if name.startswith(package)]:
+            del sys.modules[name]
         return capsys.readouterr().out
 
-    yield run
-    for name in [name for name in sys.modules if re.match(r"(digits|wine|keras)_app", name)]:
-        del sys.modules[name]
+    return run
+
+
+def gap(one, other):
+    """Between the last models of two runs."""
+    a, b = (json.loads(re.findall(r"biases (\[.*?\])", output)[-1]) for output in (one, other))
+    return np.abs(np.subtract(a, b)).max()
 
 
 def last_accuracy(output):
@@ -59,18 +87,24 @@ def test_the_move_is_small_and_in_the_docs(app):
 
 
 @pytest.mark.parametrize("app", APPS)
-@pytest.mark.parametrize("name", [None, *CLASSES.values()])
-def test_each_app_learns_as_it_is_and_with_every_algorithm(app, name, in_process):
+def test_each_app_learns_as_it_is_and_with_every_algorithm(app, in_process):
+    flowers = in_process(moved(app, None))
     # Each node of the digits app has half of the classes, so one alone stays near 50%.
-    folder = moved(app, name) if name else ROOT / "examples" / app
-    assert last_accuracy(in_process(folder)) > 0.75
+    assert last_accuracy(flowers) > 0.75
+    for name in CLASSES.values():
+        output = in_process(moved(app, name))
+        assert last_accuracy(output) > 0.75, name
+        assert gap(output, flowers) < 1e-5 if name == "FedAvg" else gap(output, flowers) > 1e-3, (
+            name
+        )
 
 
 @pytest.mark.parametrize("app", APPS)
-def test_each_app_runs_scaffold_through_flwr_run(app, flwr_run):
-    output = flwr_run(moved(app, "Scaffold"))
+def test_each_app_runs_scaffold_through_flwr_run(app, flwr_run, in_process):
+    output = flwr_run(folder := moved(app, "Scaffold"))
     assert output.count("Accepted 2 of 2 replies") == 10
-    assert last_accuracy(output) > 0.75
+    assert gap(output, in_process(folder)) < 1e-5
+    assert gap(output, in_process(moved(app, None))) > 1e-3
 
 
 def test_keras_trains_under_fedavg(in_process):
@@ -83,6 +117,7 @@ def test_a_new_app_runs_at_once_with_an_algorithm_of_its_own(cli, flwr_run, tmp_
     config = 'algorithm="feddyn:FedDyn" algorithm-options="alpha=0.1" num-server-rounds=4'
     output = flwr_run(tmp_path / "my-app", f'{config} out="{tmp_path}/run"')
     assert float(re.search(r"Finished 4 rounds.* accuracy ([\d.]+)%", output)[1]) > 75
+    assert "state/g-sum" in np.load(tmp_path / "run/checkpoint/state.npz")
     assert "not empty" in cli("new", "my-app")[2]
     assert "letters, digits and hyphens" in cli("new", "my_app")[2]
 

@@ -5,7 +5,9 @@ import copy
 import numpy as np
 import pytest
 import torch
-from federations import distance, quick
+from federations import Blobs, blobs, distance, quick
+from torch import nn
+from torch.utils.data import TensorDataset
 
 from fedbloom.data.examples import Schema
 from fedbloom.kernels import dense, lenet
@@ -74,3 +76,43 @@ def test_synthetic_data_follows_its_recipe_and_is_made_on_demand():
     assert torch.equal(task.train_data(client)[7][0], inputs[7])
     centres = [task.train_data(client)[0][0].mean() for client in range(600)]
     assert np.var(centres) == pytest.approx(4, rel=0.25)
+
+
+class Dense(Blobs):
+    def model(self):
+        return nn.Sequential(nn.Flatten(), nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)).double()
+
+    def train_data(self, client_id):
+        inputs, labels = blobs(40, client_id).tensors
+        labels[0] = -100  # which cross-entropy ignores
+        return TensorDataset(inputs.double(), labels)
+
+    def test_data(self):
+        return None
+
+
+def test_a_users_own_layers_take_the_dense_path_for_the_batches_that_suit_it(monkeypatch):
+    calls, step = [], dense.Steps.step
+    monkeypatch.setattr(dense.Steps, "step", lambda *args: calls.append(1) or step(*args))
+    fast = quick(Dense, momentum=0)
+    assert len(calls) == 2 * 4 * 4  # rounds, clients, and four of the five batches
+    monkeypatch.setattr(dense.Steps, "fitting", lambda *_: None)
+    assert distance(fast.state_dict, quick(Dense, momentum=0).state_dict) < 1e-12
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda model: model[0].register_forward_hook(lambda *_: None),
+        lambda model: model[0].weight.register_hook(lambda grad: grad),
+        lambda model: setattr(model[1], "ceil_mode", True),
+        lambda model: setattr(model[3], "stride", (2, 2)),
+        lambda model: setattr(model[3], "padding_mode", "reflect"),
+        lambda model: setattr(model[6], "start_dim", 2),
+        lambda model: model.__setitem__(2, nn.Tanh()),
+    ],
+)
+def test_layers_that_compute_something_else_are_not_fused(spoil):
+    model = named.build(Settings(model="lenet"), Schema(classes=("a", "b"), shape=(1, 28, 28)))
+    spoil(model)
+    assert not lenet.fuse(model)

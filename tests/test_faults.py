@@ -4,10 +4,17 @@ import math
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
-from federations import Bowls, quick
+from federations import Blobs, Bowls, blobs, quick
+from flwr.app import Array
+from torch.nn.functional import cross_entropy
+from torch.utils.data import default_collate
 
+from fedbloom import simulation
+from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import QuorumError
+from fedbloom.experiment import Experiment
 from fedbloom.runs.folder import RunFolder
 
 ONE_STEP = {"learning_rate": 1, "momentum": 0}  # takes each client to its centre
@@ -80,3 +87,43 @@ def test_a_run_without_a_quorum_fails_with_the_clients_error(rounds, recorded):
     with pytest.raises(QuorumError):
         quick(Troubled(raises, range(4)), rounds=recorded, resume="run")
     assert not Path("run/model.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "cause"),
+    [
+        ("hits", np.zeros(7), "has shape (7,), not (3,)"),
+        ("true", np.ones(1), "has shape (1,), not (3,)"),  # which NumPy would broadcast
+        ("confusion", np.zeros(3), "has shape (3,), not (3, 3)"),
+        ("mean.loss", np.zeros(2), "has shape (2,), not ()"),
+        ("mean.loss", np.array(np.nan), "NaN or infinity"),
+        ("mean.other", np.array("x"), "not real numbers"),
+        ("each", np.zeros((5, 2)), "has shape (5, 2), not (1, 2)"),
+        ("predicted", None, "lacks the array 'predicted'"),
+    ],
+)
+def test_a_bad_reply_to_an_evaluation_is_left_out(name, wrong, cause, monkeypatch):
+    class Spoils(LocalGrid):
+        def pull_messages(self, message_ids):
+            replies = super().pull_messages(message_ids)
+            for reply in (r for r in replies if r.metadata.message_type == "evaluate"):
+                if reply.metadata.src_node_id == 2:  # the first node, with the first client
+                    reply.content["arrays"].pop(name, None)
+                    reply.content["arrays"].update({} if wrong is None else {name: Array(wrong)})
+            return replies
+
+    class Equal(Blobs):
+        def train_data(self, client_id):
+            return blobs(20, client_id)
+
+    monkeypatch.setattr(simulation, "LocalGrid", lambda app, _: Spoils(app, 3))
+    result = quick(Equal, rounds=1, num_clients=3, fraction_evaluate=1)
+    log = (result.folder / "run.log").read_text()
+    assert ("client 0 is left out: in evaluation" in log, cause in log) == (True, True)
+    settings = RunFolder(result.folder).settings().replace(task=Equal)
+    model, held = Equal().model().eval(), Experiment(settings).workload.held_out
+    model.load_state_dict(result.state_dict)
+    inputs, labels = default_collate([*held(1), *held(2)])
+    assert result.history[0]["client-loss"] == pytest.approx(
+        cross_entropy(model(inputs), labels).item()
+    )

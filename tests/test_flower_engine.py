@@ -3,15 +3,18 @@
 import os
 import signal
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
-from federations import Blobs, distance, quick, same
+from federations import Blobs, Bowls, distance, quick, same
 
 from fedbloom import simulate
+from fedbloom.clients import LocalRule
 from fedbloom.runs.folder import RunFolder
+from fedbloom.strategies import FedAvg
 
 ROOT = Path(__file__).parents[1]
 
@@ -90,3 +93,30 @@ def test_a_hanging_client_is_left_out_and_ctrl_c_stops_everything(survivors, cli
     history = RunFolder(Path("run")).history()
     assert [(row["clients"], row["failed"]) for row in history[:3]] == [(4, 1), (5, 0), (5, 0)]
     assert cli("resume", "run", "--rounds", len(history) + 2)[0] == 0
+
+
+def test_a_private_superlink_keeps_the_results_in_the_callers_home(home):
+    command = [sys.executable, "-m", "fedbloom.engines.superlink", "flwr", "run", ROOT, "--stream"]
+    done = subprocess.run([*command, "--run-config", "num-server-rounds=1"], capture_output=True)
+    assert len(list(home.glob("fedbloom-runs/*/model.pt"))) == 1, done.stdout
+
+
+def test_an_algorithm_object_and_its_rule_reach_the_workers():
+    class Doubling(LocalRule):
+        name = "doubling"
+
+        def reply(self, update):
+            return {"update": 2 * update}
+
+    class Smallest(FedAvg):
+        rule, eta = "doubling", 1.0
+
+        def combine_updates(self, updates, weights):
+            return self.eta * updates.min(0)
+
+    task, settings = (
+        Bowls([(1, 1), (1, 5), (1, 3)], [1] * 3),
+        {"num_clients": 3, "learning_rate": 1},
+    )
+    result = quick(task, algorithm=Smallest(eta=0.25), engine="flower", rounds=1, **settings)
+    assert result.state_dict["x"].item() == 0.25 * 2 * 5

@@ -2,11 +2,15 @@
 
 import copy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from federations import Bowls, bowl_clients, followed, message_app, strategy
 from flwr.app import Array, ArrayRecord, Error, Message
+from flwr.common import ndarrays_to_parameters
+from flwr.server import Server, SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
 
 from fedbloom import simulation
 from fedbloom.clients.state import ContextStore, DiskStore
@@ -142,3 +146,56 @@ def test_a_client_whose_data_grows_keeps_the_invariant():
 
     result = server.start(grid, ArrayRecord([np.zeros(1)]), 100, evaluate_fn=grow)
     assert result.arrays["0"].numpy().item() == pytest.approx(2)  # 3 x + 3 (x - 4) = 0
+
+
+# The losses (i + 1)(x - 3i)^2 / 2.
+THREE = [(1, 0), (2, 3), (3, 6)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "optimum", "resets"),
+    [
+        ({20: [2, 3, 5]}, (2 * 3 + 3 * 6) / 6, 1),  # the third returns under a new id
+        ({3: [2, 3]}, 2 * 3 / 3, 1),  # it leaves for good
+        ({20: [2, 3], 23: [2, 3, 4]}, 4, 0),  # it is away briefly
+        ({r: [2, 3, 4][: 2 + r // 8 % 2] for r in range(8, 200, 8)}, 4, 1),  # it has regular hours
+    ],
+)
+def test_clients_that_come_and_go_leave_no_variate_behind(changes, optimum, resets, caplog):
+    def advance(round_, _):
+        online[:] = changes.get(round_ + 1, online)
+
+    grid = LocalGrid(message_app(bowl_clients(THREE, [5] * 3, learning_rate=0.05)), 4)
+    grid.contexts[5].node_config["partition-id"] = 2  # the third client, under a new id
+    online, grid.get_node_ids = [2, 3, 4], lambda: online
+    result = strategy("scaffold").start(grid, ArrayRecord([np.zeros(1)]), 200, evaluate_fn=advance)
+    assert result.arrays["0"].numpy().item() == pytest.approx(optimum, abs=1e-6)
+    assert caplog.text.count("all clients' states are reset") == resets
+
+
+def test_a_new_id_leaves_none_behind_in_the_classic_api():
+    class Proxy(ClientProxy):
+        get_properties = get_parameters = evaluate = reconnect = None
+
+        def __init__(self, node, index):
+            super().__init__(str(node))
+            self.client = bowl_clients(THREE, [5] * 3, learning_rate=0.05)(
+                index, DiskStore(Path(str(node)))
+            ).to_client()
+
+        def fit(self, ins, timeout, group_id):
+            return self.client.fit(ins)
+
+    def evaluate(round_, model, _):
+        seen.append(model[0].item())
+        if round_ == 20:
+            manager.unregister(manager.all()["2"])
+            manager.register(Proxy(9, 2))
+
+    manager, seen = SimpleClientManager(), []
+    for index in range(3):
+        manager.register(Proxy(index, index))
+    initial = ndarrays_to_parameters([np.zeros(1)])
+    server = strategy("scaffold", "classic", initial_parameters=initial, evaluate_fn=evaluate)
+    Server(client_manager=manager, strategy=server).fit(80, None)
+    assert seen[-1] == pytest.approx(4, abs=1e-6)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from federations import ALGORITHMS, Blobs, Bowls, blobs, quick, same, without_times
+from federations import ALGORITHMS, Blobs, Bowls, Q, blobs, distance, quick, same, without_times
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
@@ -15,13 +15,44 @@ from fedbloom.data import builtin
 from fedbloom.data.examples import Schema
 from fedbloom.errors import DataError, DivergedError, RunFolderError
 from fedbloom.models import named
+from fedbloom.runs.folder import RunFolder
 from fedbloom.settings import DEFAULTS, Settings
 from fedbloom.tasks.classification import Classification
 
 
+@pytest.fixture(scope="module")
+def fedavg(tmp_path_factory):
+    return simulate(out=tmp_path_factory.mktemp("fedavg"), progress=False)
+
+
+def test_the_default_run_reaches_93_percent(fedavg):
+    assert fedavg.history[-1]["accuracy"] >= 0.93
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
+def test_so_does_each_other_algorithm_by_a_way_of_its_own(algorithm, fedavg):
+    result = simulate(algorithm=algorithm, progress=False)
+    assert result.history[-1]["accuracy"] >= 0.93
+    assert distance(result.state_dict, fedavg.state_dict) > 1e-3  # rounding alone gives 1e-6
+
+
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_the_default_run_reaches_93_percent(algorithm):
-    assert simulate(algorithm=algorithm, progress=False).history[-1]["accuracy"] >= 0.93
+def test_a_simulation_follows_each_papers_rule(algorithm, masked):
+    (a, b), steps = np.array(Q, float).T, np.array([2, 5])
+    q, x, c = steps / steps.sum(), 0.0, np.zeros(2)
+    for _ in range(3):
+        y, gradients = np.full(2, x), np.zeros(2)
+        for step in range(5):
+            gradient, active = a * (y - b), step < steps
+            term = {"fedprox": 0.5 * (y - x), "scaffold": q @ c - c}.get(algorithm, 0)
+            y, gradients = y - 0.1 * (gradient + term) * active, gradients + gradient * active
+        c = gradients / steps
+        x += (q @ steps) * (q @ ((y - x) / steps)) if algorithm == "fednova" else q @ (y - x)
+    settings = {"batch_size": 1, "momentum": 0, "learning_rate": 0.1, "proximal_mu": 0.5}
+    settings |= {"algorithm": algorithm, "secure_aggregation": masked, "num_clients": 2}
+    found = quick(Bowls(Q, steps.tolist()), rounds=3, **settings).state_dict["x"].item()
+    assert found == pytest.approx(x, rel=1e-12)
 
 
 def test_a_run_folder_repeats_its_run(cli):
@@ -163,6 +194,39 @@ def test_feature_noise_rises_with_the_client():
 def test_a_diverging_run_stops_with_advice(clip):
     with pytest.raises(DivergedError, match="smaller learning-rate"):
         simulate(learning_rate=1e4, max_grad_norm=clip, local_epochs=1, progress=False)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"server_learning_rate": 20},
+        {"server_learning_rate": 20, "rounds": 1},
+        {"server_learning_rate": 20, "evaluate_every": 0, "seed": 1},
+    ],
+)
+def test_so_does_one_that_blows_up_but_stays_finite(settings):
+    with pytest.raises(DivergedError, match="smaller learning-rate"):
+        simulate(**settings, out="r", progress=False)
+    assert (RunFolder(Path("r")).summary()["status"], Path("r/model.pt").exists()) == (
+        "diverged",
+        False,
+    )
+
+
+def test_and_one_with_a_loss_of_its_own():
+    # x - 3 is multiplied by 1 - 1.5 * 2 = -2 each round, so the loss grows fourfold.
+    with pytest.raises(DivergedError, match="its loss rose"):
+        quick(Bowls(), num_clients=2, learning_rate=1, server_learning_rate=1.5, rounds=5)
+
+
+def test_an_outlier_in_the_test_set_is_no_divergence():
+    class Outlier(Blobs):
+        def test_data(self):
+            inputs, labels = super().test_data().tensors
+            inputs[0] = 1e6 * torch.eye(4)[(labels[0] + 1) % 3]
+            return TensorDataset(inputs, labels)
+
+    assert quick(Outlier, rounds=10).history[-1]["test-loss"] > 1000
 
 
 @pytest.mark.parametrize("name", ["logistic", "mlp", "lenet", "resnet18"])

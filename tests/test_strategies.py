@@ -2,6 +2,7 @@
 
 import logging
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,8 @@ from federations import (
     message_app,
     strategy,
 )
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.common import Code, EvaluateRes, Status
 from flwr.server import strategy as flower_classic
 from flwr.serverapp import strategy as flower
 from test_faults import raises
@@ -249,3 +251,35 @@ def test_plain_fedavg_sends_a_client_nothing_of_its_own():
 def test_a_short_classic_run_whose_clients_all_raise_does_not_complete():
     with pytest.raises(QuorumError, match="on fire"):
         federate(strategy("fedavg", "classic"), lambda *_: raises(None), 2, MODEL, 1)
+
+
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"loss": [9.0, 9.0], "num-examples": 1},
+        {"loss": np.nan, "num-examples": 1},
+        {"loss": 9.0, "num-examples": -1},
+        {"loss": 9.0},
+    ],
+)
+def test_a_bad_evaluation_is_left_out(position, bad):
+    told = [{"loss": 1.0, "num-examples": 1}, {"loss": 5.0, "num-examples": 3}]
+    told.insert(position, bad)
+
+    class Evaluates(Fixed):
+        def answer(self, message):
+            return Message(RecordDict({"m": MetricRecord(self.count)}), reply_to=message)
+
+    grid = LocalGrid(message_app(lambda i, _: Evaluates([], told[i])), 3)
+    server = strategy("fedavg", fraction_train=0.0, fraction_evaluate=1.0)
+    assert server.start(grid, ArrayRecord(MODEL), 1).evaluate_metrics_clientapp[1]["loss"] == 4
+
+
+def test_and_in_the_classic_api():
+    told = [(np.nan, 1), (1.0, 1), (9.0, -1), (5.0, 3)]
+    results = [
+        (SimpleNamespace(cid=str(i)), EvaluateRes(Status(Code.OK, ""), loss, count, {}))
+        for i, (loss, count) in enumerate(told)
+    ]
+    assert strategy("fedavg", "classic").aggregate_evaluate(2, results, [])[0] == 4
