@@ -116,8 +116,8 @@ def shell(command, **env):
 def test_output_that_cannot_hold_the_labels(encoding):
     write("狗.csv", [["a", "b", "label"], *([a, b, f"狗{c}"] for a, b, c in table_rows())])
     done = shell(
-        f"fedbloom compare --algorithms fedavg --seeds 0,1 --dataset 狗.csv {' '.join(SMALL)} --out c"
-        " && fedbloom predict c/fedavg_seed=0 狗.csv",
+        f"fedbloom compare --algorithms fedavg --seeds 0,1 --dataset 狗.csv {' '.join(SMALL)}"
+        " --out c && fedbloom predict c/fedavg_seed=0 狗.csv",
         PYTHONIOENCODING=encoding,
     )
     assert Path("c/compare.png").exists()
