@@ -1,6 +1,7 @@
 """The failures that fedbloom explains. The command line prints them without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -46,6 +47,17 @@ class RunFolderError(FedbloomError):
 
 class EngineError(FedbloomError):
     """Flower's engine failed. The run can go on from its checkpoint."""
+
+
+@contextmanager
+def explained(kind: type[FedbloomError], what: str, advice: str = "") -> Iterator[None]:
+    """Around others' code and files, which fail in many ways."""
+    try:
+        yield
+    except FedbloomError:
+        raise
+    except Exception as error:
+        raise kind(f"{what} ({one_line(error)[:300]}). {advice}".strip()) from error
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

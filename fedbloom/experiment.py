@@ -33,15 +33,14 @@ class Experiment:
     def checked(self) -> "Experiment":
         s = self.settings
         if s.tensorboard and not importlib.util.find_spec("tensorboard"):
-            raise SettingsError(
-                "tensorboard needs the package of that name: pip install tensorboard"
+            raise SettingsError("tensorboard needs its package: pip install tensorboard")
+            scored = (
+                s.patience and s.evaluate_every and (s.fraction_evaluate or self.workload.test_data)
             )
-        if s.patience and not (
-            s.evaluate_every and (s.fraction_evaluate or self.workload.test_data)
-        ):
-            raise SettingsError(
-                "patience needs test data or fraction-evaluate, and evaluate-every."
-            )
+            if s.patience and not scored:
+                raise SettingsError(
+                    "patience needs evaluate-every, and test data or fraction-evaluate."
+                )
         return self
 
     @cached_property

@@ -1,14 +1,12 @@
 """Writes files so that a kill or a power cut leaves either the old one or the new one."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
-from fedbloom.errors import FedbloomError, RunFolderError, one_line
-
-T = TypeVar("T")
+from fedbloom.errors import RunFolderError, explained
 
 
 @contextmanager
@@ -30,15 +28,8 @@ def write(path: Path, text: str, encoding: str = "utf-8") -> None:
         file.write(text.encode(encoding, "backslashreplace"))
 
 
-def read(path: Path, parse: Callable[[], T], advice: str = "Restore it from a copy.") -> T:
-    """For a file that fedbloom wrote."""
-    try:
-        return parse()
-    except FedbloomError:
-        raise
-    except Exception as error:  # damage fails in many ways
-        cause = one_line(error)[:100]
-        raise RunFolderError(f"{path} is missing or damaged ({cause}). {advice}") from error
+def reading(path: Path, advice: str = "Restore it from a copy.") -> AbstractContextManager[None]:
+    return explained(RunFolderError, f"{path} is missing or damaged", advice)
 
 
 def make_folder(path: Path) -> None:

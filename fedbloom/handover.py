@@ -6,15 +6,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 HOME = "FEDBLOOM_CALLERS_HOME"  # Ray starts with another: see `engines.superlink`
 FOLDER = "FEDBLOOM_HANDOVER"  # private; it has the `things`, and the `events` that go back
 
 
-def give(scratch: Path, **things: Any) -> dict[str, str]:
-    """Returns the environment in which a process can `receive` them."""
-    (scratch / "things").write_bytes(cloudpickle.dumps(things))
+def give(scratch: Path, things: bytes) -> dict[str, str]:
+    """Returns the environment in which a process can `receive` that pickled dict."""
+    (scratch / "things").write_bytes(things)
     (scratch / "events").touch()
     return {FOLDER: str(scratch)}
 

@@ -27,10 +27,14 @@ class Job(BaseModel):
     import_path: list[str] = []  # the server's, in a simulation
     round: int = 0
     clients: list[int] = []
-    versions: list[int] = []  # of each client's state
-    work_shares: list[float] = []
+    versions: dict[int, int] = {}  # of each client's state
+    work_shares: dict[int, float] = {}
     masked_range: tuple[float, int] = (0, 0)  # the most weight and steps of any node in the round
     adds_zeros: bool = False  # whether it masks even an empty sum, so as not to show that it is
+    # What came with it, which the node fills in:
+    config: Any = None
+    packed: Any = None  # the model
+    masked: bool = False  # whether its reply goes into secure aggregation
 
 
 def encode(note: Job | Reply) -> str:
@@ -38,8 +42,9 @@ def encode(note: Job | Reply) -> str:
     return json.dumps(vars(replace(note, parts={}) if isinstance(note, Reply) else note))
 
 
-def job_in(config: Mapping[str, Any]) -> Job:
-    return Job.model_validate(json.loads(config[KEY]))
+def job_in(config: Mapping[str, Any], packed: Vector, masked: bool) -> Job:
+    came = {"config": config, "packed": packed, "masked": masked}
+    return Job.model_validate(json.loads(config[KEY]) | came)
 
 
 def reply_in(config: Mapping[str, Any]) -> Reply:

@@ -36,11 +36,9 @@ def load_model(run: str | Path, file: str = "model.pt") -> nn.Module:
     folder = RunFolder(Path(run).absolute())
     settings = folder.settings()
     if not (path := folder.path / file).exists():
-        raise RunFolderError(
-            f"{run} has no {file}. If it has not finished: {folder.resume_command}"
-        )
-    advice = f"Have it written again with: {folder.resume_command}"
-    state = files.read(path, lambda: torch.load(path, weights_only=True), advice)
+        raise RunFolderError(f"{run} has no {file}. To finish the run: {folder.resume_command}")
+    with files.reading(path, f"This writes it again: {folder.resume_command}"):
+        state = torch.load(path, weights_only=True)
     with isolated():
         task = workload.own_task(settings) if settings.task else None
         model = task.model() if task else named.build(settings, _schema(folder))
@@ -76,8 +74,8 @@ def predict(run: str | Path, data: str | Path, file: str = "model.pt") -> Predic
 def _schema(folder: RunFolder) -> Schema:
     if not (path := folder.path / "data.json").exists():
         raise RunFolderError(f"{folder.path} ran your own Task: use fedbloom.load_model on it.")
-    advice = f"Have it written again with: {folder.resume_command}"
-    return files.read(path, lambda: Schema.model_validate_json(path.read_bytes()), advice)
+    with files.reading(path, f"This writes it again: {folder.resume_command}"):
+        return Schema.model_validate_json(path.read_bytes())
 
 
 def _listing(path: Path, settings: Settings, schema: Schema, problems: Problems) -> Listing:

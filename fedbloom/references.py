@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedbloom.algorithms import ALGORITHMS
-from fedbloom.errors import SettingsError, one_line
+from fedbloom.errors import SettingsError, explained
 from fedbloom.settings import Settings
 
 
@@ -22,9 +22,5 @@ def find(settings: Settings, setting: str) -> Any:
         )
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
-    try:
+    with explained(SettingsError, f"{setting}: cannot load {reference!r} from {here}"):
         return pkgutil.resolve_name(ALGORITHMS.get(reference, reference))
-    except Exception as error:
-        raise SettingsError(
-            f"{setting}: cannot load {reference!r} from {here} ({one_line(error)})."
-        ) from error

@@ -12,6 +12,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeFloat,
+    PositiveFloat,
     PrivateAttr,
     ValidationError,
     ValidationInfo,
@@ -65,7 +67,10 @@ def _names(value: Any) -> Any:
 
 
 Auto = Literal["auto"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[str], BeforeValidator(_names)]
+Options = Annotated[dict[str, bool | int | float | str | list[float]], BeforeValidator(_table)]
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
@@ -84,21 +89,11 @@ class Settings(BaseModel):
     )
 
     algorithm: str = _setting("fedavg", f"{', '.join(ALGORITHMS)}, or module:attr.")
-    algorithm_options: Annotated[
-        dict[str, bool | int | float | str | list[float]], BeforeValidator(_table)
-    ] = _setting("", "Keyword arguments for your own algorithm, as in 'beta1 = 0.9, tau = 0.001'.")
-    proximal_mu: Annotated[float, Field(ge=0)] | Auto = _setting(
-        "auto", "FedProx's mu. auto is the algorithm's own: 0.01."
-    )
-    server_learning_rate: Annotated[float, Field(gt=0)] | Auto = _setting(
-        "auto", "Scales the server's step. auto is the algorithm's own, usually 1."
-    )
-    server_momentum: Annotated[float, Field(ge=0, lt=1)] | Auto = _setting(
-        "auto", "Momentum of the server's step. auto is the algorithm's own, usually 0."
-    )
-    weighting: str = _setting(
-        "auto", "A client's weight: examples or uniform. auto is the algorithm's, usually examples."
-    )
+    algorithm_options: Options = _setting("", "For your own algorithm, as in 'beta = 0.9, k = 2'.")
+    proximal_mu: NonNegativeFloat | Auto = _setting("auto", "FedProx's mu, usually 0.01.")
+    server_learning_rate: PositiveFloat | Auto = _setting("auto", "Scales its step; usually 1.")
+    server_momentum: Momentum | Auto = _setting("auto", "Of the server's step, usually 0.")
+    weighting: str = _setting("auto", "A client's weight: examples, as is usual, or uniform.")
 
     dataset: str = _setting(
         "digits", f"{', '.join(DATASETS)}; the path of a CSV or an image folder; or hf:NAME."
@@ -106,9 +101,7 @@ class Settings(BaseModel):
     synthetic_alpha: float = _setting(1.0, "For synthetic: the variance a, of the models.", ge=0)
     synthetic_beta: float = _setting(1.0, "For synthetic: the variance b, of the features.", ge=0)
     test_data: str = _setting("", "The path of your test set.")
-    test_fraction: float = _setting(
-        0.2, "Share of each class that is held out if your data has no test set.", ge=0, lt=1
-    )
+    test_fraction: float = _setting(0.2, "Of each class, if your data has no test set.", ge=0, lt=1)
     data_dir: str = _setting("~/.cache/fedbloom", "Where downloads and decoded images are kept.")
     path_column: str = _setting("", "The column of image paths, if it has no usual name.")
     label_column: str = _setting("", "The column of labels, if it has no usual name.")
@@ -116,9 +109,7 @@ class Settings(BaseModel):
     ignore_columns: Names = _setting("", "Columns that are not features, as in 'name, date'.")
     classes: Names = _setting("", "All labels, in order. Default: those in the data, sorted.")
     encoding: str = _setting("", "Of your CSV, as in cp1251. Default: detected.")
-    decimal: str = _setting(
-        "", "The decimal mark of your CSV: a point or a comma. Default: detected."
-    )
+    decimal: str = _setting("", "Your CSV's decimal mark: a point or a comma. Default: detected.")
     feature_scaling: str = _setting(
         "auto", "For a table: standard, log (asinh) or none. auto is standard, or log under DP."
     )
@@ -142,36 +133,28 @@ class Settings(BaseModel):
     feature_noise: float = _setting(
         0.0, "Client i of N gets input noise of deviation feature-noise * (i + 1) / N.", ge=0
     )
-    stragglers: float = _setting(
-        0.0, "Share of a cohort that takes only a random part of its steps.", ge=0, le=1
-    )
+    stragglers: Share = _setting(0.0, "Share of a cohort that takes a random part of its steps.")
 
     num_server_rounds: int = _setting(20, "Rounds to train. Also named rounds.", ge=1)
     local_epochs: int = _setting(5, "Passes over a client's data each round.", ge=1)
     batch_size: int = _setting(32, "Examples in a local step.", ge=1)
     learning_rate: float = _setting(0.01, "Of the local optimizer.", gt=0)
     learning_rate_decay: float = _setting(1.0, "Multiplies the rate after each round.", gt=0, le=1)
-    momentum: float = _setting(0.9, "Of local SGD.", ge=0, lt=1)
+    momentum: Momentum = _setting(0.9, "Of local SGD.")
     weight_decay: float = _setting(0.0, "Of local SGD.", ge=0)
-    max_grad_norm: Annotated[float, Field(ge=0)] | Auto = _setting(
+    max_grad_norm: NonNegativeFloat | Auto = _setting(
         "auto", "Clips the uncorrected gradient; 0 is off. auto is 5, or off for your own Task."
     )
 
     evaluate_every: int = _setting(1, "Rounds between evaluations; 0 is the last only.", ge=0)
-    fraction_evaluate: float = _setting(
-        0.0, "Share of clients that evaluate on examples that they hold out.", ge=0, le=1
-    )
+    fraction_evaluate: Share = _setting(0.0, "Share of clients that evaluate on held-out examples.")
     holdout: float = _setting(
-        0.2, "Share of its examples that a client holds out for fraction-evaluate.", gt=0, lt=1
+        0.2, "Share of its examples that a client then holds out.", gt=0, lt=1
     )
-    patience: int = _setting(
-        0, "Stop after this many evaluations without a better one; 0 is never.", ge=0
-    )
+    patience: int = _setting(0, "Stop after this many evaluations without gain; 0 is never.", ge=0)
     tensorboard: bool = _setting(False, "Also write TensorBoard events into the run folder.")
 
-    quorum: Annotated[float, Field(ge=0, le=1)] | Auto = _setting(
-        "auto", "Share of a cohort needed for a round to count. auto is the algorithm's, or 0.5."
-    )
+    quorum: Share | Auto = _setting("auto", "Share of a cohort that a round needs, usually 0.5.")
     round_timeout: float = _setting(0.0, "Seconds that a client may take; 0 is no limit.", ge=0)
     node_timeout: float = _setting(600.0, "Seconds to wait for nodes.", gt=0)
     debug: bool = _setting(False, "Raise a client's error at once, with its traceback.")
@@ -212,9 +195,7 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         names = {name: getattr(self, name.replace("-", "_")) for name in _FOR_FILES + _FOR_BUILT_IN}
-        given = [
-            name for name, value in names.items() if value and value not in (DEFAULTS[name], SITES)
-        ]
+        given = [k for k, value in names.items() if value and value not in (DEFAULTS[k], SITES)]
         if self.task and given:
             raise ValueError(f"{given[0]} has no effect on your own task. Leave one of them out.")
         if self.dataset in DATASETS and (unused := [n for n in given if n in _FOR_FILES]):
@@ -229,10 +210,7 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _keeps_the_guarantee(self) -> Self:
         if bool(self.dp_noise_multiplier) + bool(self.dp_epsilon) != self.private:
-            raise ValueError(
-                "Differential privacy needs dp-clip-norm, and either dp-noise-multiplier or "
-                "dp-epsilon."
-            )
+            raise ValueError("DP needs dp-clip-norm, and either dp-noise-multiplier or dp-epsilon.")
         voiding = {
             "fraction-evaluate publishes clients' metrics without noise": self.fraction_evaluate,
             "stragglers makes one client's work depend on the others": self.stragglers,

@@ -149,7 +149,7 @@ def test_a_control_variate_survives_a_round_off(tmp_path):
     server, model = strategy("scaffold").contract(), {"x": np.zeros(1)}
     changes = []
     for client in (0, 1, 0):
-        (config,) = server.instruct(1, model, [client], [0, 1])
+        config = server.instruct(1, model, [client], [0, 1])[client]
         rebuilt = bowl_clients([(1, 2), (1, 6)], [1, 1])(client, DiskStore(tmp_path / str(client)))
         arrays, _, notes = rebuilt.fit([np.zeros(1)], config)
         changes.append(arrays[notes[wire.PARTS].split(",").index("control")].item())

@@ -274,7 +274,7 @@ def test_an_object_runs_as_it_was_made_each_time_and_its_folder_repeats_it(cli):
     assert cli("resume", "a", "--rounds", 2)[0] == 0
     again = simulate(resume="a", algorithm=mine, progress=False)
     assert again.state_dict["x"].item() == 1.5 + 0.125 * 3
-    with pytest.raises(SettingsError, match=r"eta = 0\.5, but its algorithm was not made with"):
+    with pytest.raises(SettingsError, match=r"eta = 0\.5, but its algorithm has not"):
         simulate(resume="b", algorithm=Stepped(0.1), rounds=2)
 
 

@@ -130,16 +130,12 @@ def rule_named(name: str, algorithm: type[Algorithm] | None = None) -> type[Loca
     found = [rule for rule in found if _scope(rule) in map(_scope, lineage[: last + 1])] or found
     found = [rule for rule in found if _is_current(rule)] or found
     if not found:
-        raise ProtocolError(
-            f"No LocalRule is named {name!r}. Import the module that has it, in a client app too."
-        )
+        raise ProtocolError(f"No LocalRule is named {name!r} here. Import the module that has it.")
     places = [f"{rule.__module__}:{rule.__qualname__}" for rule in found]
     # A function makes its classes anew with each call. The last rule is the last algorithm's.
     outdated = algorithm and algorithm._defined < _DEFINED[found[-1]]
     if len(found) > 1 and (len(set(places)) > 1 or outdated):
-        raise ProtocolError(
-            f"{' and '.join(places)} have the same name, {name!r}. Give each rule its own."
-        )
+        raise ProtocolError(f"{' and '.join(places)} have the same name, {name!r}. Rename one.")
     return found[-1]
 
 

@@ -4,16 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from fedbloom import __version__
+import fedbloom
 from fedbloom.cli import deploy, options, results
 from fedbloom.settings import Settings
 
 
 def parser() -> argparse.ArgumentParser:
-    top = options.Parser(
-        prog="fedbloom", description="FedAvg, FedProx, SCAFFOLD and FedNova for Flower."
-    )
-    top.add_argument("--version", action="version", version=f"fedbloom {__version__}")
+    top = options.Parser(prog="fedbloom", description=fedbloom.__doc__)
+    top.add_argument("--version", action="version", version=f"fedbloom {fedbloom.__version__}")
     commands = options.Commands(top)
 
     run = commands.add("run", _run, "Simulate one experiment.", "[CONFIG.toml] [options]")

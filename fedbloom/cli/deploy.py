@@ -26,9 +26,7 @@ def add_to(parent: options.Commands) -> None:
     init.add_argument("--host", required=True, help="The server's name or address, for the sites.")
     init.add_argument("--port", type=int, default=9443, help="[9443]")
     init.add_argument("--sites", required=True, metavar="A,B", help="Names, each maybe NAME=DATA.")
-    init.add_argument(
-        "--own-keys", default="", metavar="A,B", help="Sites that make their own key."
-    )
+    init.add_argument("--own-keys", default="", metavar="A,B", help="Sites that make their own.")
     init.add_argument("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
     add("key", _key, "Make a site's key, in its folder.")
     add("check", _check, "Test a site's data, versions and connection.")
@@ -45,9 +43,8 @@ def _init(args: argparse.Namespace) -> None:
     sites = {name: data and str(Path(data).expanduser().absolute()) for name, _, data in pairs}
     if len(sites) < len(pairs):
         raise SettingsError("--sites names a site twice.")
-    kit.init(
-        args.folder, args.host, args.port, sites, options.items(args.own_keys), options.given(args)
-    )
+    own_keys = options.items(args.own_keys)
+    kit.init(args.folder, args.host, args.port, sites, own_keys, options.given(args))
     _say(f"Wrote {args.folder}. Give each site its own folder; each has a README.txt.")
 
 
@@ -77,9 +74,7 @@ def _start(args: argparse.Namespace) -> None:
     elif not (args.folder / "site.toml").exists():
         raise SettingsError(f"{args.folder} has neither a server.toml nor a site.toml.")
     elif options.given(args):
-        raise SettingsError(
-            "A site takes its own settings from site.toml, and the rest from the server."
-        )
+        raise SettingsError("A site's settings come from its folder and the server, not from here.")
     else:
         from fedbloom.deploy import supernode
 

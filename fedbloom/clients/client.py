@@ -79,10 +79,7 @@ class TorchClient(NumPyClient):
 
     def evaluate(self, parameters: list[Vector], config: Config) -> tuple[float, int, Config]:
         if self.test_data is None:
-            raise ProtocolError(
-                "This client has no test_data: give it some, or set "
-                "fraction_evaluate=0 in the strategy."
-            )
+            raise ProtocolError("Give this client test_data, or the strategy fraction_evaluate=0.")
         tensors.load(self.model, parameters, messages.names_in(config))
         tally = metrics.evaluate(self.model, self.test_data, self.loss, 4 * self.batch_size)
         scores = tally.scores()

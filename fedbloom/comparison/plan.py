@@ -45,9 +45,7 @@ class Plan(BaseModel):
     def trials(self, base: Mapping[str, Any]) -> list[Trial]:
         """Checks every run's settings. All of one seed come first, so an early look is fair."""
         if taken := {"algorithm", "seed", "out", "resume"} & self.sweep.keys():
-            raise SettingsError(
-                f"{taken.pop()} cannot be swept. There are --algorithms and --seeds."
-            )
+            raise SettingsError(f"{taken.pop()} cannot be swept. See --algorithms and --seeds.")
         trials: dict[str, Trial] = {}
         points = itertools.product(*self.sweep.values())
         for seed, point, algorithm in itertools.product(self.seeds, points, self.algorithms):

@@ -62,9 +62,8 @@ def _outcome(
         # This also checks a finished run's settings, data and code.
         with simulation.opened(values) as (_, experiment):
             ended = folder.summary()
-            if ended and (
-                ended["status"] != "finished" or ended["rounds"] == values["num-server-rounds"]
-            ):
+            rounds = values["num-server-rounds"]
+            if ended and (ended["status"] != "finished" or ended["rounds"] == rounds):
                 listener({"note": f"Already {ended['status']}."})
             else:
                 engine.run(folder, experiment, listener)

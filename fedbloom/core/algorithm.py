@@ -56,9 +56,7 @@ class Algorithm:
         self.state: dict[str, Vector] = {}  # kept between rounds; it goes into checkpoints
         for name, value in options.items():
             if not hasattr(type(self), name):
-                raise TypeError(
-                    f"{type(self).__name__} got an unexpected keyword argument {name!r}"
-                )
+                raise TypeError(f"unexpected keyword argument {name!r}")
             setattr(self, name, value)
         for name, fits, what in (
             ("server_learning_rate", 0 < self.server_learning_rate < math.inf, "above 0"),
@@ -88,6 +86,5 @@ class Algorithm:
         """All clients' states have been reset to zero: drop what was summed from them."""
 
 
-def overrides(algorithm: Algorithm, hook: str, base: type = Algorithm) -> bool:
-    found = getattr(algorithm, hook, None)
-    return getattr(found, "__func__", found) not in (None, getattr(base, hook, None))
+def overrides(algorithm: Algorithm, hook: str) -> bool:
+    return getattr(getattr(algorithm, hook), "__func__", None) is not getattr(Algorithm, hook)

@@ -49,11 +49,8 @@ class Round:
         # Random, so that a second attempt at a round can never be mistaken for the first.
         self.version = 1 + secrets.randbits(52)
         self.algorithm.population = federation.ledger.population
-        self.config: Config = {
-            wire.RULE: self.algorithm.rule,
-            wire.WEIGHTING: self.algorithm.weighting,
-            wire.STATE_TO: self.version,
-        }
+        self.config: Config = {wire.RULE: self.algorithm.rule, wire.STATE_TO: self.version}
+        self.config[wire.WEIGHTING] = self.algorithm.weighting
         floats = {array.dtype for array in model.values() if array.dtype.kind == "f"}
         for name, value in self.algorithm.instructions().items():
             if isinstance(value, np.ndarray):

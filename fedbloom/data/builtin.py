@@ -1,6 +1,7 @@
 """The data sets that have a name."""
 
 import socket
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from filelock import FileLock
 
 from fedbloom.data.examples import Data, Examples, Schema
-from fedbloom.errors import DataError, one_line
+from fedbloom.errors import DataError, explained
 
 _IDX = "the four unpacked *-ubyte files"
 _TORCHVISION = {  # name: (class, folder, content)
@@ -36,11 +37,8 @@ def _digits() -> Data:
     images = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
     test = np.arange(len(labels)) % 5 == 0  # the same for every seed, as with the other sets
     schema = Schema(classes=tuple(map(str, range(10))), shape=(1, 8, 8), decoded=(1, 8, 8))
-    return Data(
-        schema,
-        Examples.whole(images[~test], labels[~test]),
-        Examples.whole(images[test], labels[test]),
-    )
+    train, held = (Examples.whole(images[rows], labels[rows]) for rows in (~test, test))
+    return Data(schema, train, held)
 
 
 def _torchvision(name: str, data_dir: Path, train: bool) -> Any:
@@ -48,22 +46,15 @@ def _torchvision(name: str, data_dir: Path, train: bool) -> Any:
 
     class_name, folder, content = _TORCHVISION[name]
     reader = getattr(datasets, class_name)
-    timeout = socket.getdefaulttimeout()
-    try:
-        try:
+    advice = f"Put {content} in {data_dir / folder}, or set data-dir to where you have them."
+    with explained(DataError, f"Cannot download or read {name}", advice), ExitStack() as stack:
+        with suppress(RuntimeError):  # not there yet
             return reader(data_dir, train=train)
-        except RuntimeError:  # not there yet
-            data_dir.mkdir(parents=True, exist_ok=True)
-            socket.setdefaulttimeout(30)  # torchvision sets none, and would hang
-            with FileLock(data_dir / f"{name}.lock"):
-                return reader(data_dir, train=train, download=True)
-    except Exception as error:
-        raise DataError(
-            f"Cannot download or read {name} ({one_line(error)[:200]}). Put {content} in "
-            f"{data_dir / folder}, or set data-dir to where you have them."
-        ) from error
-    finally:
-        socket.setdefaulttimeout(timeout)
+        data_dir.mkdir(parents=True, exist_ok=True)
+        stack.callback(socket.setdefaulttimeout, socket.getdefaulttimeout())
+        socket.setdefaulttimeout(30)  # torchvision sets none, and would hang
+        with FileLock(data_dir / f"{name}.lock"):
+            return reader(data_dir, train=train, download=True)
 
 
 def _examples(dataset: Any) -> Examples:

@@ -71,9 +71,7 @@ def _open(path: Path) -> tuple[Vector, Vector]:
 
 def _write(path: Path, listing: Listing, images: Images, size: Size, problems: Problems) -> Vector:
     count, known = len(images.names), len(problems.found)
-    found = {
-        i: seen for i in range(count) if (seen := problems.reading(listing, i, pixels.measure))
-    }
+    found = {i: s for i in range(count) if (s := problems.reading(listing, i, pixels.measure))}
     if not found:
         problems.stop()
     shape = size.suiting(list(found.values()))
@@ -87,9 +85,8 @@ def _write(path: Path, listing: Listing, images: Images, size: Size, problems: P
         header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)}
         np.lib.format.write_array_header_1_0(out, header)
         for i in _with_progress(list(found), f"Decoding {count:,} images"):
-            if (
-                image := problems.reading(listing, i, lambda file: pixels.decode(file, shape))
-            ) is not None:
+            image = problems.reading(listing, i, lambda file: pixels.decode(file, shape))
+            if image is not None:
                 sums[i] = checksum(image)
                 out.write(image.tobytes())
     if len(problems.found) > known:

@@ -72,6 +72,5 @@ def assign(
     client = pick("client-column", settings.client_column, ())
     rest = [i for i in range(len(header)) if i not in {label, path, client, *ignored}]
     rest = [i for i in rest if not _INDEX.fullmatch(keys[i])]
-    return Columns(
-        label, path, client, [named("a feature", header[i]) for i in rest if path is None]
-    )
+    chosen = [named("a feature", header[i]) for i in rest if path is None]
+    return Columns(label, path, client, chosen)

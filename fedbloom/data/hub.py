@@ -13,25 +13,21 @@ from fedbloom.core.wire import Vector
 from fedbloom.data import columns, folders
 from fedbloom.data.examples import Data
 from fedbloom.data.listing import Images, Listing, Problems
-from fedbloom.errors import DataError, SettingsError, one_line
+from fedbloom.errors import DataError, SettingsError, explained
 from fedbloom.settings import Settings
 
 
 def _import(module: str) -> Any:
-    try:
+    with explained(SettingsError, "This needs the extra hf", 'In fedbloom: pip install ".[hf]"'):
         return importlib.import_module(module)
-    except ImportError as error:
-        raise SettingsError('This needs the extra hf: pip install ".[hf]" in fedbloom.') from error
 
 
 def read(name: str, settings: Settings, problems: Problems) -> tuple[Listing, Listing | None]:
     """`name` is a data set on the hub, or a folder. Returns its train and test splits."""
     datasets = _import("datasets")
     saved = any(Path(name, file).exists() for file in ("dataset_dict.json", "state.json"))
-    try:
+    with explained(DataError, f"Cannot load hf:{name}"):
         found = datasets.load_from_disk(name) if saved else datasets.load_dataset(name)
-    except Exception as error:
-        raise DataError(f"Cannot load hf:{name} ({one_line(error)[:300]})") from error
     found = found if isinstance(found, dict) else {"train": found}
     if "train" not in found:
         raise DataError(f"hf:{name} has no split 'train', only {', '.join(found)}.")
@@ -97,17 +93,13 @@ def partition(data: Data, settings: Settings) -> list[Vector]:
     """The partitioner sees the class numbers as "label", and any client-column."""
     partitioner = references.find(settings, "partition")
     if not isinstance(partitioner, _import("flwr_datasets.partitioner").Partitioner):
-        raise SettingsError(
-            f"partition: {settings.partition} is not a Flower Datasets Partitioner."
-        )
+        raise SettingsError(f"partition: {settings.partition} is no Flower Datasets Partitioner.")
     table = dict.fromkeys(["label", settings.label_column or "label"], data.train.labels)
     if data.owners is not None:
         table[settings.client_column] = data.owners
-    try:
+    with explained(SettingsError, "partition: the partitioner failed"):
         partitioner = copy.deepcopy(partitioner)  # it takes a data set only once
         rows = {"fedbloom-row": np.arange(len(data.train))}
         partitioner.dataset = _import("datasets").Dataset.from_dict(table | rows)
         parts = map(partitioner.load_partition, range(partitioner.num_partitions))
         return [np.array(part["fedbloom-row"][:], np.int64) for part in parts]
-    except Exception as error:
-        raise SettingsError(f"partition: the partitioner failed: {one_line(error)}") from error

@@ -7,12 +7,11 @@ import os
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
-from fedbloom.errors import SettingsError
+from fedbloom.errors import SettingsError, explained
 
 _VALID = datetime.timedelta(days=5 * 365)
 
@@ -26,22 +25,19 @@ def make_site_key(site: Path, name: str) -> Path:
     """Writes node.key, and returns the file with its public half."""
     key, public = ec.generate_private_key(ec.SECP384R1()), site / f"{name}.pub"
     _write_private(site / "node.key", key, PrivateFormat.OpenSSH)
-    public.write_bytes(
-        key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
-    )
+    text = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+    public.write_bytes(text + b"\n")
     return public
 
 
 def fingerprint(path: Path) -> str:
     """Of a public key, or of a private key's public half."""
-    try:
+    with explained(SettingsError, f"{path} is not a key from `fedbloom deploy key`"):
         data = path.read_bytes()
         if path.suffix == ".pub":
             key = serialization.load_ssh_public_key(data)
         else:
             key = serialization.load_ssh_private_key(data, None).public_key()
-    except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
-        raise SettingsError(f"{path} is not a key from `fedbloom deploy key`: {error}") from error
     return hashlib.sha256(key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)).hexdigest()
 
 
@@ -71,9 +67,8 @@ def make_certificates(server: Path, host: str) -> None:
     leaf = begin("server", key).add_extension(names, critical=False)
     leaf = leaf.add_extension(x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), critical=False)
     for file, builder in (("ca.crt", begin("CA", ca_key)), ("server.pem", leaf)):
-        (server / file).write_bytes(
-            builder.sign(ca_key, hashes.SHA384()).public_bytes(Encoding.PEM)
-        )
+        signed = builder.sign(ca_key, hashes.SHA384())
+        (server / file).write_bytes(signed.public_bytes(Encoding.PEM))
     _write_private(server / "server.key", key, PrivateFormat.PKCS8)
 
 

@@ -1,6 +1,7 @@
 """Starts the server's side of a kit, and follows its run to the end."""
 
 import json
+import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -27,9 +28,7 @@ from fedbloom.settings import SITES
 def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder:
     """Run the experiment in `home`'s config.toml, or continue it. `given` overrides that file."""
     server = ServerFile.read(home)
-    values = (
-        {"out": str(home / "run")} | anchored(read_toml(home / "config.toml"), home) | dict(given)
-    )
+    values = {"out": str(home / "run"), **anchored(read_toml(home / "config.toml"), home), **given}
     settings = server.settings(values)
     proxy.check_installed()
     publics = {name: home / "sites" / f"{name}.pub" for name in server.sites}
@@ -75,14 +74,7 @@ def _serve(
     }
     (scratch / "caddy.json").write_text(proxy.config(home, server, port, fingerprints))
     bundle.write_app(scratch / "app", {})
-    link = [
-        "flower-superlink",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--enable-supernode-auth",
-    ]
+    link = f"flower-superlink --host 127.0.0.1 --port {port} --enable-supernode-auth".split()
     link += ["--ssl-ca-certfile", ca, "--ssl-certfile", str(home / "server.pem")]
     link += ["--ssl-keyfile", str(home / "server.key")]
 
@@ -91,7 +83,8 @@ def _serve(
         superlink.wait_for_port(port, running[0], log)
         with ThreadPoolExecutor(8) as pool:
             node_ids = pool.map(partial(_register, home, env), server.sites)
-        handover.give(scratch, folder=folder, sites=dict(zip(server.sites, node_ids, strict=True)))
+        ids = dict(zip(server.sites, node_ids, strict=True))
+        handover.give(scratch, pickle.dumps({"folder": folder, "sites": ids}))
         caddy = ["caddy", "run", "--config", str(scratch / "caddy.json")]
         for command in (caddy, ["flwr", "run", str(scratch / "app"), "--stream"]):
             running.append(stack.enter_context(guarded(command, env, log)))
@@ -102,14 +95,7 @@ def _serve(
 
 
 def _register(home: Path, env: Mapping[str, str], name: str) -> int:
-    command = [
-        "flwr",
-        "supernode",
-        "register",
-        str(home / "sites" / f"{name}.pub"),
-        "--format",
-        "json",
-    ]
+    command = ["flwr", "supernode", "register", str(home / f"sites/{name}.pub"), "--format", "json"]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     try:
         return int(json.loads(done.stdout)["node-id"])

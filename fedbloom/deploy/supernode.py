@@ -18,7 +18,7 @@ from fedbloom.deploy import keys, proxy
 from fedbloom.deploy.kit import SiteFile, versions
 from fedbloom.engines import superlink
 from fedbloom.engines.guard import guarded
-from fedbloom.errors import FedbloomError, SettingsError, one_line
+from fedbloom.errors import FedbloomError, SettingsError, explained
 
 Say = Callable[[str], None]
 
@@ -71,19 +71,8 @@ def _wait_for_server(home: Path, file: SiteFile, say: Say) -> None:
 
 def _run_node(home: Path, file: SiteFile, say: Say) -> None:
     state = home / "state"
-    command = [
-        "flower-supernode",
-        "--superlink",
-        file.address,
-        "--port",
-        str(superlink.free_port()),
-    ]
-    command += [
-        "--root-certificates",
-        str(home / "ca.crt"),
-        "--node-config",
-        str(state / "node.toml"),
-    ]
+    command = ["flower-supernode", "--superlink", file.address, f"--port={superlink.free_port()}"]
+    command += [f"--root-certificates={home / 'ca.crt'}", f"--node-config={state / 'node.toml'}"]
     command += ["--auth-supernode-private-key", str(home / "node.key")]
     say(f"{file.name} joins {file.address}. Its logs are in {state}.")
     env = superlink.environment(state / "flwr")
@@ -101,12 +90,8 @@ def _check_data(home: Path, file: SiteFile) -> str:
     site = file.site(home)
     site.state.mkdir(mode=0o700, exist_ok=True)
     settings = site.settings(read_toml(home / "config.toml"))
-    try:
+    with explained(FedbloomError, "The task fails"):
         held = holdings(site, settings)
-    except FedbloomError:
-        raise
-    except Exception as error:  # from the user's own Task
-        raise FedbloomError(one_line(error)) from error
     classes = f" of the classes {', '.join(held.classes)}" if held.classes else ""
     return f"{held.count:,} examples{classes}" + (f", shape {held.shape}" if held.shape else "")
 
@@ -146,9 +131,7 @@ def _check_server(home: Path, file: SiteFile) -> str:
         )
     for package, ours in versions().items():
         if told[package] != ours:
-            raise SettingsError(
-                f"The server has {package} {told[package]}, not {ours}: install that."
-            )
+            raise SettingsError(f"Install {package} {told[package]} like the server, not {ours}.")
     there = email.utils.parsedate_to_datetime(response.headers["Date"])
     if (skew := abs(datetime.datetime.now(datetime.UTC) - there).total_seconds()) > 30:
         raise SettingsError(f"This clock is {skew:.0f} s off the server's, so signatures may fail.")

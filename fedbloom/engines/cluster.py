@@ -15,17 +15,13 @@ from typing import Any
 
 from fedbloom import __version__
 from fedbloom.engines import superlink
-from fedbloom.errors import SettingsError
+from fedbloom.errors import SettingsError, explained
 
 
 def check_address(address: str) -> None:
     host, _, port = address.rpartition(":")
-    try:
+    with explained(SettingsError, f"ray-address: no Ray head at {address!r}, as HOST:PORT"):
         socket.create_connection((host, int(port)), timeout=10).close()
-    except (OSError, ValueError, OverflowError) as error:
-        raise SettingsError(
-            f"ray-address: no Ray head at {address!r}, as HOST:PORT ({error})."
-        ) from None
 
 
 def check(address: str, folder: Path) -> dict[str, float]:
@@ -70,9 +66,8 @@ def _main(address: str, folder: str) -> None:
                 return f"it has fedbloom {theirs.__version__}, not {version}"  # type: ignore[attr-defined]
             if not os.access(probe, os.W_OK):
                 return f"it cannot write to {folder}, which must be on shared storage"
-            return (
-                "" if theirs.fingerprint(Path(folder)) == expected else "its data or model differs"
-            )
+            alike = theirs.fingerprint(Path(folder)) == expected
+            return "" if alike else "its data or model differs"
         except Exception as error:  # noqa: BLE001
             return str(error)
 

@@ -3,21 +3,20 @@
 import importlib.util
 import json
 import os
-import shutil
 import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
+from cloudpickle import dumps
 
 from fedbloom import errors, handover
 from fedbloom.engines import bundle, cluster, superlink
 from fedbloom.engines.guard import guarded
-from fedbloom.errors import EngineError, SettingsError, one_line
+from fedbloom.errors import EngineError, SettingsError, explained
 from fedbloom.experiment import Experiment
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
@@ -28,9 +27,7 @@ RESTARTS = 3
 
 def check_installed() -> None:
     if not importlib.util.find_spec("ray"):
-        raise SettingsError(
-            "Flower's engine needs Ray, which is not installed: use --engine local."
-        )
+        raise SettingsError("Flower's engine needs Ray. Install it, or use --engine local.")
 
 
 def run(folder: RunFolder, experiment: Experiment, listener: Listener, ray_address: str) -> None:
@@ -38,9 +35,13 @@ def run(folder: RunFolder, experiment: Experiment, listener: Listener, ray_addre
     if ray_address and objects:
         raise SettingsError("A cluster cannot be sent objects: give them as 'module:attr'.")
     available = cluster.check(ray_address, folder.path) if ray_address else None
-    things = {"folder": folder, "objects": objects, "rule": experiment.method.rule}
+    advice = "Put it in a module, and give it as 'module:attr'."
+    with explained(SettingsError, "An object cannot be sent to Flower's workers", advice):
+        things = dumps({"folder": folder, "objects": objects, "rule": experiment.method.rule})
     resources = _resources(experiment.settings, available)
-    attempt = partial(_attempt, things, listener, resources, ray_address)
+    attempt = partial(
+        _attempt, things, folder.path / "engine.log", listener, resources, ray_address
+    )
     for restart in range(1, RESTARTS + 1):
         try:
             return attempt()
@@ -71,21 +72,14 @@ def follow(events: Path, alive: Callable[[], bool], log: Path, listener: Listene
             time.sleep(0.05)
 
 
-def _attempt(things: dict[str, Any], listener: Listener, resources: str, ray_address: str) -> None:
-    scratch, log = superlink.new_scratch(), things["folder"].path / "engine.log"
-    try:
-        extra = handover.give(scratch, **things)
-    except Exception as error:
-        shutil.rmtree(scratch)
-        raise SettingsError(
-            f"An object given to simulate() cannot be sent to Flower's workers ({one_line(error)})."
-            " Put it in a module, and give it as 'module:attr'."
-        ) from error
+def _attempt(things: bytes, log: Path, listener: Listener, resources: str, address: str) -> None:
+    scratch = superlink.new_scratch()
+    extra = handover.give(scratch, things)
     bundle.write_app(scratch / "app", {})
     command = ["flwr", "run", str(scratch / "app"), "--stream"]
     command += ["--federation-config", resources]
     with (
-        superlink.private(scratch, scratch / "superlink.log", extra, ray_address) as link,
+        superlink.private(scratch, scratch / "superlink.log", extra, address) as link,
         guarded(command, link.env, log) as stream,
     ):
         processes: list[subprocess.Popen[bytes]] = [link.process, stream]

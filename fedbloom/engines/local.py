@@ -16,13 +16,10 @@ class LocalGrid(Grid):
 
     def __init__(self, app: ClientApp, nodes: int, run_config: UserConfig | None = None) -> None:
         self.app, self._run = app, begin_run()
-        configs = {
-            SERVER + 1 + i: {"partition-id": i, "num-partitions": nodes} for i in range(nodes)
-        }
-        self.contexts = {
-            node: Context(1, node, {**config}, RecordDict(), run_config or {})
-            for node, config in configs.items()
-        }
+        self.contexts: dict[int, Context] = {}
+        for i, node in enumerate(range(SERVER + 1, SERVER + 1 + nodes)):
+            config: UserConfig = {"partition-id": i, "num-partitions": nodes}
+            self.contexts[node] = Context(1, node, config, RecordDict(), run_config or {})
         self._ids = itertools.count()
         self._waiting: dict[str, Message] = {}
 
@@ -33,15 +30,8 @@ class LocalGrid(Grid):
     def run(self) -> Run:
         return self._run
 
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+    def create_message(self, *_: object, **__: object) -> Message:
+        raise NotImplementedError("Flower has deprecated this: make a Message.")
 
     def get_node_ids(self) -> list[int]:
         return list(self.contexts)

@@ -10,10 +10,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 def plain_layers(model: nn.Module) -> list[Any]:
     """A Sequential's layers, if it calls them in turn and nobody watches or changes that."""
     for module in model.modules():
-        odd_flatten = isinstance(module, nn.Flatten) and (module.start_dim, module.end_dim) != (
-            1,
-            -1,
-        )
+        odd_flatten = type(module) is nn.Flatten and (module.start_dim, module.end_dim) != (1, -1)
         if odd_flatten or "forward" in vars(module) or any(vars(module)[name] for name in _HOOKS):
             return []
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()):

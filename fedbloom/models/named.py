@@ -11,7 +11,7 @@ from torch import nn
 from fedbloom import references
 from fedbloom.data.cache import Size
 from fedbloom.data.examples import Schema
-from fedbloom.errors import SettingsError, nearest, one_line
+from fedbloom.errors import SettingsError, explained, nearest
 from fedbloom.models import pretrained, torchvision_models
 from fedbloom.models.torchvision_models import IMAGENET, SMALL_IMAGE
 from fedbloom.settings import Settings
@@ -62,9 +62,8 @@ def build(settings: Settings, schema: Schema) -> nn.Module:
         return _dense(inputs, 200, 200, classes)
     if name == "lenet":
         return _lenet(schema)
-    return (
-        torchvision_models.build(name, schema) if _in_torchvision(name) else _own(settings, schema)
-    )
+    stock = _in_torchvision(name)
+    return torchvision_models.build(name, schema) if stock else _own(settings, schema)
 
 
 def _in_torchvision(name: str) -> bool:
@@ -85,12 +84,10 @@ def _least_side(settings: Settings) -> int:
 def _own(settings: Settings, schema: Schema) -> nn.Module:
     """A module, or a class or function that is given those of three arguments that it takes."""
     found = references.find(settings, "model")
-    known = {
-        "num_classes": len(schema.classes),
-        "in_channels": schema.shape[0],
-        "input_shape": schema.shape,
-    }
-    try:
+    known: dict[str, object] = {"num_classes": len(schema.classes), "in_channels": schema.shape[0]}
+    known["input_shape"] = schema.shape
+    advice = f"It may take {', '.join(known)}."
+    with explained(SettingsError, f"model: cannot make {settings.model}", advice):
         if isinstance(found, nn.Module):
             model = copy.deepcopy(found)
         else:
@@ -100,11 +97,6 @@ def _own(settings: Settings, schema: Schema) -> nn.Module:
             raise TypeError(f"it gives a {type(model).__name__}, not an nn.Module")
         if any(map(nn.parameter.is_lazy, model.parameters())):
             model.eval()(torch.zeros(2, *schema.shape))
-    except Exception as error:
-        raise SettingsError(
-            f"model: cannot make {settings.model} ({one_line(error)}). It may take "
-            f"{', '.join(known)}."
-        ) from error
     return model
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from fedbloom import files
 from fedbloom.data.examples import Schema
-from fedbloom.errors import SettingsError, one_line
+from fedbloom.errors import SettingsError, explained
 from fedbloom.models import torchvision_models
 from fedbloom.settings import Settings
 
@@ -19,22 +19,19 @@ def earlier_schema(weights: str) -> Schema | None:
     """The schema of the run that made these weights, if they lie in its folder."""
     path = Path(weights).parent / "data.json"
     if weights and (path.parent / "config.toml").is_file() and path.is_file():
-        return files.read(path, lambda: Schema.model_validate_json(path.read_bytes()))
+        with files.reading(path):
+            return Schema.model_validate_json(path.read_bytes())
     return None
 
 
 def read(settings: Settings) -> dict[str, Any]:
-    try:
+    advice = "Give the path of a state dict that torch.save wrote."
+    with explained(SettingsError, f"weights: cannot load {settings.weights}", advice):
         if settings.weights == "torchvision":
             return torchvision_models.published_weights(settings.model)
         found = torch.load(settings.weights, "cpu", weights_only=True)
         found = found.get("state_dict", found)
         return {name.removeprefix("module."): tensor for name, tensor in found.items()}
-    except Exception as error:
-        raise SettingsError(
-            f"weights: cannot load {settings.weights} ({one_line(error)[:200]}). Give the path of "
-            "a state dict that torch.save wrote."
-        ) from error
 
 
 def load(model: nn.Module, given: Mapping[str, Any], source: str) -> None:
@@ -42,9 +39,7 @@ def load(model: nn.Module, given: Mapping[str, Any], source: str) -> None:
     state, prefix = model.state_dict(), _head(model)
     head = {name for name in state if name.rpartition(".")[0] == prefix}
     unfit = {n for n, t in state.items() if getattr(given.get(n), "shape", None) != t.shape}
-    counters = {
-        name for name in unfit if name.endswith("num_batches_tracked")
-    }  # old files lack them
+    counters = {n for n in unfit if n.endswith("num_batches_tracked")}  # old files lack them
     if wrong := [name for name in state if name in unfit - head - counters]:
         raise SettingsError(
             f"weights: {source} is for another model. It lacks {wrong[0]!r} of shape "

@@ -1,7 +1,7 @@
 """The ClientApp. At a site each message starts a process, so torch is imported only for work."""
 
 import bdb
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import Context, Message
@@ -28,38 +28,31 @@ class Node:
 
     def __init__(self, experiment: "Experiment | None" = None) -> None:
         self.experiment = experiment
-        self.app = ClientApp(
-            lambda context: _Masked(self, _site(context)).to_client(),
-            mods=[self._route, secaggplus_mod],
-        )
+        mods: list[Any] = [self._route, secaggplus_mod]
+        self.app = ClientApp(lambda context: _Masked(self, _site(context)).to_client(), mods)
 
-    def perform(
-        self, config: Mapping[str, Any], packed: Vector, site: Site | None, masked: bool
-    ) -> Reply:
-        job = jobs.job_in(config)
+    def perform(self, job: jobs.Job, site: Site | None) -> Reply:
         try:
             from fedbloom.node import worker
 
             if site:
-                return worker.at_site(site, job, config, packed, masked)
+                return worker.at_site(site, job)
             self.experiment = self.experiment or worker.load(job)
-            return worker.simulated(self.experiment, job, config, packed, masked)
+            return worker.simulated(self.experiment, job)
         except Exception as error:
             if not site and (job.settings["debug"] or isinstance(error, bdb.BdbQuit)):
                 raise
             return _failure(error, site)
 
-    def _route(
-        self, message: Message, context: Context, masking: Callable[..., Message]
-    ) -> Message:
+    def _route(self, message: Message, context: Context, mask: Callable[..., Message]) -> Message:
         site, content = _site(context), message.content
         try:
             if jobs.KEY not in content:
                 if any(r.get("threshold") in (0, 1) for r in content.config_records.values()):
                     raise RefusalError("Secure aggregation with a threshold below 2 hides nothing.")
-                return masking(message, context)
+                return mask(message, context)
             packed = content.array_records["arrays"]["model"].numpy()
-            reply = self.perform(content.config_records[jobs.KEY], packed, site, masked=False)
+            reply = self.perform(jobs.job_in(content.config_records[jobs.KEY], packed, False), site)
         except _NoSumError as left:
             (reply,) = left.args
         except Exception as error:
@@ -76,7 +69,7 @@ class _Masked(NumPyClient):
         self.node, self.site = node, site
 
     def fit(self, parameters: list[Vector], config: Config) -> tuple[list[Vector], int, Config]:
-        reply = self.node.perform(config, parameters[0], self.site, masked=True)
+        reply = self.node.perform(jobs.job_in(config, parameters[0], masked=True), self.site)
         if not reply.parts:
             raise _NoSumError(reply)
         return list(reply.parts.values()), 1, {jobs.KEY: jobs.encode(reply)}

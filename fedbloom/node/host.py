@@ -3,7 +3,7 @@
 import bdb
 import errno
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,33 +18,25 @@ from fedbloom.clients.state import DiskStore
 from fedbloom.core import wire
 from fedbloom.core.reducers import Sum
 from fedbloom.core.replies import LOST_STATE, BadReplyError, Reply, check, part_shapes
-from fedbloom.core.wire import Vector
 from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
 from fedbloom.privacy.masks import FixedPoint
 from fedbloom.tasks import deadline, metrics
 
+Describe = Callable[[Exception], str]  # what the server is told of a client's exception
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Host:
-    def __init__(
-        self,
-        experiment: Experiment,
-        job: Job,
-        packed: Vector,
-        states: Path,
-        describe: Callable[[Exception], str],
-    ) -> None:
-        """`describe` gives what the server is told of a client's exception."""
+    def __init__(self, experiment: Experiment, job: Job, states: Path, describe: Describe) -> None:
         self.method, self.workload, self.job = experiment.method, experiment.workload, job
         self.settings, self.states, self.describe = experiment.settings, states, describe
-        self.model = jobs.unpack(packed, self.workload.exchanged())
+        self.model = jobs.unpack(job.packed, self.workload.exchanged())
         self.shapes = part_shapes(self.method.algorithm, self.model, self.workload.layout)
         self.total = Reply()
         torch.set_num_threads(self.settings.threads)
 
-    def reply(self, config: Mapping[str, Any], masked: bool) -> Reply:
+    def reply(self) -> Reply:
         job, total, parts = self.job, self.total, Sum()
         if job.kind == "evaluate":
             tally, each = metrics.Tally(), []
@@ -55,24 +47,22 @@ class Host:
             total.parts = tally.sums | {"each": np.array(each)}
             return total
         self.workload.warm_up()  # not at the cost of a client's round-timeout
-        for reply in self._each(partial(self._train, {**config, NAMES: "\n".join(self.model)})):
-            if len(job.clients) == 1 and not masked:  # half the bytes of a float64 sum
+        for reply in self._each(self._train):
+            if len(job.clients) == 1 and not job.masked:  # half the bytes of a float64 sum
                 return reply
             parts.add(reply.parts, wire.weight(sum(reply.counts.values()), self.settings.weighting))
         total.parts = parts.parts
         # A node with nothing to add leaves, so that the threshold counts real contributions.
-        if masked and (total.parts or job.adds_zeros):
+        if job.masked and (total.parts or job.adds_zeros):
             layout, s = self.workload.layout, self.settings
             return FixedPoint(self.shapes, self.model, layout, s, *job.masked_range)(total)
         return total
 
-    def _each(self, work: Callable[[int, int, threading.Event], Reply]) -> Iterator[Reply]:
+    def _each(self, work: Callable[[int, threading.Event], Reply]) -> Iterator[Reply]:
         """Each client's reply. If one fails, `total` says why, and the others go on."""
-        for position, client in enumerate(self.job.clients):
+        for client in self.job.clients:
             try:
-                reply = deadline.within(
-                    self.settings.round_timeout, partial(work, position, client)
-                )
+                reply = deadline.within(self.settings.round_timeout, partial(work, client))
             except (BadReplyError, deadline.OverdueError) as reason:
                 self.total.failures[client] = str(reason)
                 if isinstance(reason, deadline.OverdueError):
@@ -86,7 +76,7 @@ class Host:
                 self.total.include(reply)
                 yield reply
 
-    def _evaluate(self, _: int, client: int, __: threading.Event) -> Reply:
+    def _evaluate(self, client: int, _: threading.Event) -> Reply:
         data = self.workload.held_out(client)
         self.workload.load_model(self.model)
         seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
@@ -95,9 +85,7 @@ class Host:
         check(reply, [client], *tally.form(tally.classes))
         return reply
 
-    def _train(
-        self, config: dict[str, Any], position: int, client: int, abandoned: threading.Event
-    ) -> Reply:
+    def _train(self, client: int, abandoned: threading.Event) -> Reply:
         s, task = self.settings, self.workload.task
 
         def augment(inputs: Any) -> Any:
@@ -121,11 +109,12 @@ class Host:
             loss=self.workload.loss,
             optimizer=optimizer,
             augment=augment,
-            work_share=self.job.work_shares[position],
+            work_share=self.job.work_shares[client],
         )
         self.workload.reset_scratch()
         seeds.seed_globals(s.seed, "train", self.job.round, client)
-        config = config | {wire.STATE_FROM: self.job.versions[position]}
+        config = {**self.job.config, wire.STATE_FROM: self.job.versions[client]}
+        config[NAMES] = "\n".join(self.model)
         training, count, loss = trainer.trained([*self.model.values()], config, self.method.rule)
         reply = Reply({client: count}, training.parts(count), loss_sum=loss * count)
         if training.rule.lost_state:

@@ -1,14 +1,10 @@
 """Does what a job asks: on a simulated node, or at a site."""
 
 import sys
-from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fedbloom import files, handover
 from fedbloom.core.replies import Reply
-from fedbloom.core.wire import Vector
 from fedbloom.data import own
 from fedbloom.data.examples import Schema
 from fedbloom.errors import RefusalError, RunFolderError, one_line
@@ -34,21 +30,18 @@ def load(job: Job) -> Experiment:
     return Experiment(Settings.parse(job.settings | handover.receive().get("objects", {})))
 
 
-def simulated(
-    experiment: Experiment, job: Job, config: Mapping[str, Any], packed: Vector, masked: bool
-) -> Reply:
+def simulated(experiment: Experiment, job: Job) -> Reply:
     if job.kind == "query":
         experiment.workload.warm_up()
         return Reply(notes={"model": experiment.workload.model_checksum()})
     states = Path(job.folder, "checkpoint", "clients")
-    return Host(experiment, job, packed, states, one_line).reply(config, masked)
+    return Host(experiment, job, states, one_line).reply()
 
 
-def at_site(site: Site, job: Job, config: Mapping[str, Any], packed: Vector, masked: bool) -> Reply:
+def at_site(site: Site, job: Job) -> Reply:
     settings, folder = site.settings(job.settings), site.folder(job)
-    if site.require_secure_aggregation and not (
-        masked or (settings.secure_aggregation and job.kind not in ("train", "moments"))
-    ):
+    bare = job.kind in ("train", "moments") or not settings.secure_aggregation
+    if site.require_secure_aggregation and bare and not job.masked:
         raise RefusalError("This site insists on secure-aggregation, and sends nothing unmasked.")
     if job.clients not in ([], [site.client_id]):
         raise RefusalError(f"This site is client {site.client_id}: its folder is from another kit.")
@@ -57,7 +50,7 @@ def at_site(site: Site, job: Job, config: Mapping[str, Any], packed: Vector, mas
         return Reply(notes=holdings(site, settings).model_dump())
     if job.kind == "moments":
         moments = own.moments(consensus.read(site.data, settings, schema)[1])
-        return Reply(parts={"moments": masks.to_digits(moments) if masked else moments})
+        return Reply(parts={"moments": masks.to_digits(moments) if job.masked else moments})
 
     experiment = _experiment(site, settings, schema)
     workload, pinned = experiment.workload, folder / "data-checksum"  # it stays at the site
@@ -67,7 +60,7 @@ def at_site(site: Site, job: Job, config: Mapping[str, Any], packed: Vector, mas
         return Reply(notes={"model": workload.model_checksum()})
     if pinned.exists() and pinned.read_text() != str(workload.survey.checksum):
         raise RefusalError("The site's data has changed since the run began. Restore it.")
-    return Host(experiment, job, packed, folder, site.redact).reply(config, masked)
+    return Host(experiment, job, folder, site.redact).reply()
 
 
 def holdings(site: Site, settings: Settings) -> consensus.Holdings:
@@ -77,9 +70,7 @@ def holdings(site: Site, settings: Settings) -> consensus.Holdings:
 
 
 def _experiment(site: Site, settings: Settings, schema: Schema | None) -> Experiment:
-    experiment = Experiment(
-        settings, partial(consensus.task_at_site, schema=schema, data=site.data)
-    )
+    experiment = Experiment(settings, lambda s: consensus.task_at_site(s, schema, site.data))
     if settings.task:
         data = experiment.workload.all_data(site.client_id)
         experiment.workload.survey = survey(lambda _: data, 1, None)

@@ -64,11 +64,7 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
         advice = "Nothing was changed. Restore it, or repeat the run from its config.toml."
-        return files.read(path, lambda: cls._parse(path), advice)
-
-    @classmethod
-    def _parse(cls, path: Path) -> "Checkpoint":
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        with files.reading(path, advice), path.open("rb") as file, np.load(file) as archive:
             manifest = json.loads(archive["manifest"].tobytes())
             if manifest["format"] > FORMAT:
                 raise RunFolderError(

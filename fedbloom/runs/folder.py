@@ -23,8 +23,7 @@ from fedbloom.errors import RunFolderError, legible
 from fedbloom.settings import Settings
 
 Row: TypeAlias = dict[str, Any]
-_LEFT_OVER = {"checkpoint", "checkpoint/owner.lock", "checkpoint/writer.lock", "config.toml.part"}
-_LEFT_OVER |= {"data.json", "data.json.part"}
+_LEFT_OVER = {"checkpoint", "owner.lock", "writer.lock", "config.toml.part", "data.json"}
 COLUMNS = ("round", "train-loss", "test-loss", "accuracy", "macro-f1", "clients", "seconds")
 
 
@@ -85,11 +84,7 @@ class RunFolder:
     def check_unused(settings: Settings) -> None:
         """A run that was stopped before it had written its config.toml does not count."""
         path = Path(settings.out)
-        inside = {
-            found.relative_to(path).as_posix()
-            for p in ("*", "checkpoint/*")
-            for found in path.glob(p)
-        }
+        inside = {p.name for p in [*path.glob("*"), *path.glob("checkpoint/*")]}
         spare = _LEFT_OVER if "checkpoint" in inside else set()
         if settings.out and (path.is_file() or inside - spare):
             resumable = (path / "config.toml").exists()
@@ -147,12 +142,10 @@ class RunFolder:
         return None
 
     def history(self) -> list[Row]:
-        try:
-            text = (self.path / "metrics.csv").read_text(encoding="utf-8-sig")
+        with files.reading(path := self.path / "metrics.csv"):
+            text = path.read_text(encoding="utf-8-sig")
             rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
             return [{k: _number(v) for k, v in row.items()} for row in rows]
-        except (OSError, ValueError, AttributeError) as error:
-            raise RunFolderError(f"Cannot read {self.path / 'metrics.csv'}: {error}.") from error
 
 
 class MetricsFile:

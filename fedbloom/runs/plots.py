@@ -157,9 +157,7 @@ def overlay(path: Path, groups: Mapping[str, Sequence[Sequence[Row]]], warn: War
 def _band(axes: Any, index: int, histories: Sequence[Sequence[Row]], column: str) -> Any:
     by_round = [dict(zip(*series(history, column), strict=True)) for history in histories]
     rounds = sorted(set.intersection(*map(set, by_round))) if by_round else []
-    values = np.array([[run[r] for run in by_round] for r in rounds]).reshape(
-        len(rounds), len(by_round)
-    )
+    values = np.reshape([run[r] for r in rounds for run in by_round], (len(rounds), len(by_round)))
     mean, colour = values.sum(1) / max(len(by_round), 1), f"C{index % 10}"
     if len(by_round) > 1:
         spread = values.std(1, ddof=1)

@@ -47,19 +47,14 @@ class Evaluation:
         replies = list(nodes.ask(work, model, {}, nodes.time_for(work)))
         # Where the task does not say how many classes there are, most replies decide.
         named = len(self.workload.task.classes) * self.workload.cross_entropy
-        classes = named or statistics.mode(
-            [Tally(r.parts).classes for r in replies if r.counts] or [0]
-        )
+        votes = [Tally(reply.parts).classes for reply in replies if reply.counts]
+        classes = named or statistics.mode(votes or [0])
         tally, scores, failures = Tally(), [], dict[int, str]()
         for (_, job), reply in zip(work, replies, strict=True):
             shapes, undefined = Tally(reply.parts).form(classes)
+            shapes["each"] = (len(reply.counts), 2)  # a client's loss and accuracy
             try:
-                check(
-                    reply,
-                    job.clients,
-                    shapes | {"each": (len(reply.counts), 2)},
-                    [*undefined, "each"],
-                )
+                check(reply, job.clients, shapes, [*undefined, "each"])
             except BadReplyError as reason:
                 failures |= dict.fromkeys(job.clients, str(reason))
                 continue

@@ -13,20 +13,12 @@ from fedbloom import jobs
 from fedbloom.core import cohorts
 from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Config, Model
-from fedbloom.errors import (
-    DivergedError,
-    EngineError,
-    FedbloomError,
-    QuorumError,
-    SettingsError,
-    one_line,
-)
+from fedbloom.errors import DivergedError, EngineError, FedbloomError, QuorumError, SettingsError
 from fedbloom.jobs import Job
 from fedbloom.settings import Settings
 
 _YEAR = 365 * 24 * 3600.0
 _NOTED_CLIENTS = 20  # a line each; beyond that, a line for the rest
-_TYPES = {"train": "train", "evaluate": "evaluate"}
 Work: TypeAlias = list[tuple[int, Job]]  # each with the node that it is for
 
 
@@ -42,12 +34,8 @@ class Nodes:
         self._working: dict[str, int] = {}  # an unanswered message's id -> its node
 
     def job(self, **fields: object) -> Job:
-        known = {
-            "settings": self.settings.values(),
-            "folder": self.folder,
-            "import_path": [*map(str, sys.path)],
-        }
-        return Job.model_validate(known | fields)
+        known = {"settings": self.settings.values(), "folder": self.folder}
+        return Job.model_validate(known | {"import_path": [*map(str, sys.path)]} | fields)
 
     def greet(self, model_checksum: int) -> None:
         """Have the nodes load the task, so that what they lack is known before round 1."""
@@ -60,9 +48,7 @@ class Nodes:
             if reply.failures:
                 raise QuorumError(f"A node did not start within node-timeout: {reply.failures[0]}.")
             if reply.notes["model"] != model_checksum:
-                raise SettingsError(
-                    "A node builds another model than the server: other layers or frozen values."
-                )
+                raise SettingsError("A node builds another model: other layers or frozen values.")
 
     def assign(
         self, kind: str, round_: int, costs: Mapping[int, float], apart: bool = False
@@ -103,10 +89,9 @@ class Nodes:
     def ask(self, work: Work, model: Model, config: Config, seconds: float) -> Iterator[Reply]:
         """A reply for each job, one at a time and in their order."""
         shared = jobs.record({"model": jobs.pack(model)})
-        messages = [
-            Message(jobs.content(job, shared, config), node, _TYPES.get(job.kind, "query"))
-            for node, job in work
-        ]
+        kinds = [job.kind if job.kind in ("train", "evaluate") else "query" for _, job in work]
+        pairs = zip(work, kinds, strict=True)
+        messages = [Message(jobs.content(j, shared, config), n, kind) for (n, j), kind in pairs]
         return map(self.read, (job for _, job in work), self.exchange(messages, seconds))
 
     def exchange(self, messages: list[Message], seconds: float) -> Iterator[Message | None]:
@@ -156,7 +141,7 @@ class Nodes:
                 record = message.content.array_records["arrays"]
                 reply.parts = {name: record.pop(name).numpy() for name in list(record)}
             except Exception as error:  # noqa: BLE001
-                cause = f"its reply cannot be read ({one_line(error)[:100]})"
+                cause = f"its reply cannot be read ({type(error).__name__})"
             else:
                 if "out-of-range" in reply.notes:
                     raise DivergedError(reply.notes["out-of-range"])
@@ -167,9 +152,8 @@ class Nodes:
         return Reply(failures=dict.fromkeys(job.clients, cause))
 
     def report(self, round_: int, failures: Mapping[int, str], note: Callable[[str], None]) -> None:
-        lines = [
-            f"round {round_}: client {self.name(c)} is left out: {w}" for c, w in failures.items()
-        ]
+        lines = [f"client {self.name(c)} is left out: {why}" for c, why in failures.items()]
+        lines = [f"round {round_}: {line}" for line in lines]
         if self.settings.debug and lines:
             raise FedbloomError(lines[0])
         for line in lines[:_NOTED_CLIENTS]:

@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,8 +13,8 @@ from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import MetricsFile, RunFolder, write_csv
 from fedbloom.runs.progress import headline
 from fedbloom.server import stopping
+from fedbloom.server.evaluation import Evaluation
 from fedbloom.settings import Settings
-from fedbloom.tasks.metrics import Tally
 from fedbloom.tasks.workload import Workload
 
 
@@ -24,15 +23,10 @@ def title(settings: Settings) -> str:
     return legible(f"{settings.algorithm} on {data}, {settings.num_clients:,} clients")
 
 
-def finish(
-    folder: RunFolder,
-    workload: Workload,
-    checkpoint: Checkpoint,
-    tally: Tally | None,
-    note: Callable[[str], None],
-) -> str:
+def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) -> str:
     from fedbloom.runs import plots  # matplotlib is slow to import
 
+    workload, tally, note = evaluation.workload, evaluation.tally, evaluation.note
     history, settings, path = checkpoint.history, workload.settings, folder.path
     _save_model(path / "model.pt", workload, checkpoint.model)
     plots.curves(path / "curves.png", history, title(settings), note)
@@ -49,18 +43,16 @@ def finish(
             plots.confusion(path / "confusion.png", tally.sums["confusion"], classes, note)
 
     seconds = sum(row["seconds"] for row in history)
-    early = len(history) < settings.num_server_rounds
-    lines = [
-        f"{'Stopped early after' if early else 'Finished'} {len(history)} rounds "
-        f"in {seconds:.1f} s: {headline(history[-1])}"
-    ]
+    status = "stopped early" if len(history) < settings.num_server_rounds else "finished"
+    how = "Finished" if status == "finished" else "Stopped early after"
+    lines = [f"{how} {len(history)} rounds in {seconds:.1f} s: {headline(history[-1])}"]
     if checkpoint.best:
         _save_model(path / "best.pt", workload, checkpoint.best)
         best = stopping.best_round(history)[0]
         lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1])}")
     if failed := sum(row.get("failed", 0) for row in history):
         lines.append(f"A client was left out of a round {failed} time(s): see run.log.")
-    mark(folder, "stopped early" if early else "finished", checkpoint)
+    mark(folder, status, checkpoint)
     return "\n".join([*lines, f"Run folder: {path}"])
 
 

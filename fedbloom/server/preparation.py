@@ -59,9 +59,8 @@ def reopen(
     checkpoint = Checkpoint.load(folder.checkpoint) if begun and not ended else None
     saved = folder.settings()  # after the checkpoint, which tells if a newer version wrote them
     experiment = load(saved.replace(**given))
-    _check_settings(
-        Settings.parse(checkpoint.settings) if checkpoint else saved, experiment.settings
-    )
+    before = Settings.parse(checkpoint.settings) if checkpoint else saved
+    _check_settings(before, experiment.settings)
     if ended:
         _check_unchanged(ended.get("checksums", {}), experiment, folder)
         if experiment.settings.num_server_rounds != saved.num_server_rounds:

@@ -1,17 +1,18 @@
 """Runs the rounds of a prepared folder, from its checkpoint to its end."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from flwr.serverapp import Grid
 
 from fedbloom.core.quorum import Quorum
 from fedbloom.core.round import Federation
-from fedbloom.errors import DivergedError, QuorumError, RunFolderError
+from fedbloom.errors import DivergedError, QuorumError, RunFolderError, explained
 from fedbloom.experiment import Experiment
 from fedbloom.runs.checkpoint import Checkpoint
-from fedbloom.runs.folder import MetricsFile, Row, RunFolder
+from fedbloom.runs.folder import MetricsFile, RunFolder
 from fedbloom.runs.progress import Listener
 from fedbloom.server import outputs, preparation, sites, stopping
 from fedbloom.server.evaluation import Evaluation
@@ -43,11 +44,8 @@ class Rounds:
         self, folder: RunFolder, experiment: Experiment, nodes: Nodes, listener: Listener
     ) -> None:
         self.folder, self.experiment, self.listener = folder, experiment, listener
-        self.settings, method, workload = (
-            experiment.settings,
-            experiment.method,
-            experiment.workload,
-        )
+        self.settings = experiment.settings
+        method, workload = experiment.method, experiment.workload
         self.checkpoint = Checkpoint.load(folder.checkpoint)
         self.history = self.checkpoint.history
         quorum = Quorum(float(self.settings.quorum))
@@ -78,7 +76,8 @@ class Rounds:
             with self._tensorboard() as board:
                 while len(history) < rounds and not self._out_of_patience():
                     self._round(table)
-                    board(history[-1])
+                    for name in history[-1].keys() - {"round"} if board else ():
+                        board.add_scalar(name, history[-1][name], len(history))
             if not any(row.get("clients", 1) for row in history):
                 raise self.federation.quorum.failure or QuorumError("No round had a quorum.")
             stopping.check_end(history, self.experiment)
@@ -88,9 +87,7 @@ class Rounds:
         if self.evaluation.tally is None:  # killed after its last round: the tables are still due
             self.evaluation.run(len(history), self.checkpoint.model)
         with self._writing():
-            summary = outputs.finish(
-                folder, self.experiment.workload, self.checkpoint, self.evaluation.tally, self.note
-            )
+            summary = outputs.finish(folder, self.checkpoint, self.evaluation)
         self.listener({"summary": summary})
 
     def _round(self, table: MetricsFile) -> None:
@@ -116,28 +113,13 @@ class Rounds:
     def _out_of_patience(self) -> bool:
         return 0 < self.settings.patience <= stopping.best_round(self.history)[1]
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunFolderError(
-                f"Cannot write to {self.folder.path}: {error.strerror or error}. The last "
-                "checkpoint is whole."
-            ) from error
+    def _writing(self) -> AbstractContextManager[None]:
+        what = f"Cannot write to {self.folder.path}"
+        return explained(RunFolderError, what, "The last checkpoint is whole.")
 
-    @contextmanager
-    def _tensorboard(self) -> Iterator[Callable[[Row], None]]:
+    def _tensorboard(self) -> AbstractContextManager[Any]:
         if not self.settings.tensorboard:
-            yield lambda _: None
-            return
+            return nullcontext()
         from torch.utils.tensorboard import SummaryWriter
 
-        def write(row: Row) -> None:
-            for name in row.keys() - {"round"}:
-                writer.add_scalar(name, row[name], row["round"])
-
-        with SummaryWriter(
-            self.folder.path / "tensorboard", purge_step=len(self.history) + 1
-        ) as writer:
-            yield write
+        return SummaryWriter(self.folder.path / "tensorboard", purge_step=len(self.history) + 1)

@@ -91,17 +91,14 @@ class _Attempt:
     def send_and_receive(self, messages: list[Message], timeout: object) -> list[Message]:
         stage, self.stage = self.stage, self.stage + 1
         replies = []
-        for message, reply in zip(
-            messages, self.nodes.exchange(messages, self.seconds), strict=True
-        ):
+        answered = self.nodes.exchange(messages, self.seconds)
+        for message, reply in zip(messages, answered, strict=True):
             node = message.metadata.dst_node_id
             if reply is not None and reply.has_content() and jobs.KEY not in reply.content:
                 replies.append(reply)
             elif stage <= _MASKING_STAGE:  # later, its vector is in the sum all the same
                 job = self.present.pop(node)
-                self.total.failures |= dict.fromkeys(
-                    job.clients, "its node left secure aggregation"
-                )
+                self.total.failures |= dict.fromkeys(job.clients, "it left secure aggregation")
                 self.total.failures |= self.nodes.read(job, reply).failures
         if len(replies) < len(messages) and stage < _MASKING_STAGE:
             raise _EarlyDropoutError

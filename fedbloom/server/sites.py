@@ -46,7 +46,8 @@ class Agreement(BaseModel):
 def agreed(folder: RunFolder) -> Agreement | None:
     if not (path := folder.path / FILE).exists():
         return None
-    return files.read(path, lambda: Agreement.model_validate_json(path.read_bytes()))
+    with files.reading(path):
+        return Agreement.model_validate_json(path.read_bytes())
 
 
 class Sites(Nodes):
@@ -116,9 +117,7 @@ class Sites(Nodes):
                 return ready
             missing = ", ".join(self.names[client] for client in clients if client not in ready)
             if time.monotonic() > deadline:
-                raise QuorumError(
-                    f"After {self.settings.node_timeout:g} s, still missing: {missing}."
-                )
+                raise QuorumError(f"After node-timeout, still missing: {missing}.")
             if missing != told:
                 self.note(f"Waiting for {(told := missing)}.")
             time.sleep(0.5)
@@ -149,9 +148,7 @@ class Sites(Nodes):
         if s.scaling != "standard":
             return None
         if not s.secure_aggregation:
-            return np.asarray(
-                sum(reply.parts["moments"] for reply in self._all("moments").values())
-            )
+            return np.asarray(sum(r.parts["moments"] for r in self._all("moments").values()))
         reply = secure.add(self, self._for_all("moments"), {}, {}, s.node_timeout)
         self._insist(reply.failures)
         return masks.from_digits(reply.parts["sum"]).reshape(3, -1)

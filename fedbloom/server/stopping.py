@@ -17,9 +17,7 @@ def check_round(row: Row, first: Row, experiment: Experiment) -> None:
     limit = (1e3 if experiment.workload.cross_entropy else 1e6) * _start(first, experiment)
     for column, bound in (("train-loss", limit), ("test-loss", math.inf)):
         if not (value := row.get(column, 0.0)) < bound:
-            raise DivergedError(
-                f"The run diverged: {column} is {value:.3g} in round {row['round']}."
-            )
+            raise DivergedError(f"The run diverged in round {row['round']}: {column} {value:.3g}.")
 
 
 def check_end(history: Sequence[Row], experiment: Experiment) -> None:
@@ -28,10 +26,8 @@ def check_end(history: Sequence[Row], experiment: Experiment) -> None:
     alike = workload.cross_entropy or experiment.settings.fraction_train == 1  # from round to round
     columns = ["train-loss"] * alike
     # A few outliers can make the test loss large, but they cannot make most answers wrong.
-    if (
-        workload.cross_entropy
-        and max(last.get(c, 0) for c in ("accuracy", "client-accuracy")) < 0.5
-    ):
+    accuracy = max(last.get("accuracy", 0), last.get("client-accuracy", 0))
+    if workload.cross_entropy and accuracy < 0.5:
         columns += ["test-loss", "client-loss"]
     peak = max((row.get(column, 0) for row in history for column in columns), default=0)
     if peak <= 10 * start or "train-loss" not in last:  # privacy's noise is no divergence
@@ -50,11 +46,8 @@ def check_end(history: Sequence[Row], experiment: Experiment) -> None:
 def _start(first: Row, experiment: Experiment) -> float:
     workload = experiment.workload
     chance = math.log(len(workload.task.classes) or 1)
-    known = (
-        experiment.trial_loss,
-        chance if workload.cross_entropy else first.get("train-loss", 0),
-    )
-    return max(1.0, *(abs(loss) if math.isfinite(loss) else 0.0 for loss in known))
+    usual = chance if workload.cross_entropy else first.get("train-loss", 0)
+    return max([1.0, *map(abs, filter(math.isfinite, (usual, experiment.trial_loss)))])
 
 
 def best_round(history: Sequence[Row]) -> tuple[int, int]:

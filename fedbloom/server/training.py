@@ -30,9 +30,8 @@ class Training:
         ledger, known = self.federation.ledger, np.flatnonzero(self.sizes >= 0).tolist()
         ledger.size = len(self.sizes)
         for client in known:
-            ledger.weights.setdefault(
-                client, wire.weight(self.sizes[client], self.settings.weighting)
-            )
+            weight = wire.weight(self.sizes[client], self.settings.weighting)
+            ledger.weights.setdefault(client, weight)
 
     def run(self, number: int, model: Model) -> tuple[Model, Row]:
         shapes = part_shapes(self.method.algorithm, model, self.federation.layout)
@@ -56,13 +55,11 @@ class Training:
         rng = seeds.generator(s.seed, "stragglers", round_.number)
         shares = cohorts.work_shares(cohort, s.stragglers, rng)
         # A client's set-up costs about as much as a batch.
-        costs = {
-            client: s.batch_size + shares[client] * abs(self.sizes[client]) for client in cohort
-        }
+        costs = {c: s.batch_size + shares[c] * abs(self.sizes[c]) for c in cohort}
         work = self.nodes.assign("train", round_.number, costs, round_.reducer.each_client)
         for _, job in work:
-            job.versions = [*map(round_.state_from, job.clients)]
-            job.work_shares = [shares[client] for client in job.clients]
+            job.versions = {client: round_.state_from(client) for client in job.clients}
+            job.work_shares = {client: shares[client] for client in job.clients}
         return work
 
     def _plain(self, round_: Round, work: Work) -> Iterator[tuple[list[int], Reply]]:

@@ -1,18 +1,11 @@
 """The same server halves for Flower's classic API: `server_fn` and `NumPyClient`."""
 
-import hashlib
 import inspect
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from flwr.common import (
-    EvaluateRes,
-    FitIns,
-    FitRes,
-    Parameters,
-    ndarrays_to_parameters,
-    parameters_to_ndarrays,
-)
+from flwr import common
+from flwr.common import EvaluateRes, FitIns, FitRes, Parameters
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg as FlowerFedAvg
@@ -23,7 +16,7 @@ from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Config
 from fedbloom.errors import QuorumError, SettingsError
 from fedbloom.strategies.contract import sound_evaluations
-from fedbloom.strategies.messages import refuse_flowers_methods
+from fedbloom.strategies.messages import refuse_flowers_ways
 
 __all__ = ["FedAvg", "FedNova", "FedProx", "Scaffold"]
 _HOOKS = ("server_step", "combine_updates", "instructions")
@@ -41,7 +34,7 @@ class FedAvg(FlowerFedAvg):
         flowers = inspect.signature(FlowerFedAvg).parameters
         super().__init__(**{k: v for k, v in kwargs.items() if k in flowers})
         self.server = self.algorithm(**{k: v for k, v in kwargs.items() if k not in flowers})
-        refuse_flowers_methods(self.server, "the classic API")
+        refuse_flowers_ways(self.algorithm, vars(self.server), {})
         if hooks := [name for name in _HOOKS if hasattr(self, name)]:
             raise SettingsError(
                 f"{hooks[0]} would never be called here. Put it in a subclass of "
@@ -59,28 +52,22 @@ class FedAvg(FlowerFedAvg):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         needed, timeout = self.min_available_clients, self.server.node_timeout
-        if client_manager.num_available() < needed and not client_manager.wait_for(
-            needed, int(timeout)
-        ):
+        if not client_manager.wait_for(needed, int(timeout)):
             raise QuorumError(
                 f"After {timeout:g} s only {client_manager.num_available()} of the {needed} "
                 f"clients needed are connected: {sorted(client_manager.all())}."
             )
         sampled = super().configure_fit(server_round, parameters, client_manager)
-        model = {str(i): array for i, array in enumerate(parameters_to_ndarrays(parameters))}
+        model = {str(i): array for i, array in enumerate(common.parameters_to_ndarrays(parameters))}
         cohort = [_id(proxy) for proxy, _ in sampled]
         connected = [*map(_id, list(client_manager.all().values()))]
         configs = self.server.contract().instruct(server_round, model, cohort, connected)
-        return [
-            (proxy, replace(ins, config={**ins.config, **config}))
-            for (proxy, ins), config in zip(sampled, configs, strict=True)
-        ]
+        for config in configs.values():  # this API has its own spelling
+            config |= {"proximal_mu": config["proximal-mu"]} if "proximal-mu" in config else {}
+        return [(p, replace(ins, config=ins.config | configs[_id(p)])) for p, ins in sampled]
 
     def aggregate_fit(
-        self,
-        server_round: int,
-        results: list[tuple[ClientProxy, FitRes]],
-        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
     ) -> tuple[Parameters | None, Config]:
         contract, by_client = self.server.contract(), {_id(p): result for p, result in results}
         federation, replies = contract.federation, [_read(p, result) for p, result in results]
@@ -95,12 +82,9 @@ class FedAvg(FlowerFedAvg):
             raise federation.quorum.failure  # nobody has ever replied, and the run may be short
         if model is None:
             return None, {}
-        metrics: Config = {}
-        if self.fit_metrics_aggregation_fn:
-            metrics = self.fit_metrics_aggregation_fn(
-                [(by_client[c].num_examples, _for_user(by_client[c].metrics)) for c in accepted]
-            )
-        return ndarrays_to_parameters(list(model.values())), metrics
+        told = [(by_client[c].num_examples, _for_user(by_client[c].metrics)) for c in accepted]
+        metrics = self.fit_metrics_aggregation_fn(told) if self.fit_metrics_aggregation_fn else {}
+        return common.ndarrays_to_parameters(list(model.values())), metrics
 
     def aggregate_evaluate(
         self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: list[Any]
@@ -114,14 +98,6 @@ class FedProx(FedAvg):
     """FedProx. Set `clients_apply_mu` if your clients read `proximal_mu` and apply it."""
 
     algorithm = strategies.FedProx
-
-    def configure_fit(
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[tuple[ClientProxy, FitIns]]:
-        sampled = super().configure_fit(server_round, parameters, client_manager)
-        for _, ins in sampled:
-            ins.config["proximal_mu"] = ins.config["proximal-mu"]  # this API's spelling
-        return sampled
 
 
 class Scaffold(FedAvg):
@@ -137,10 +113,7 @@ class FedNova(FedAvg):
 
 
 def _id(proxy: ClientProxy) -> int:
-    cid = proxy.cid
-    return (
-        int(cid) if cid.isdecimal() else int.from_bytes(hashlib.sha256(cid.encode()).digest()[:8])
-    )
+    return int(proxy.cid) if proxy.cid.isdecimal() else int.from_bytes(proxy.cid.encode())
 
 
 def _read(proxy: ClientProxy, result: FitRes) -> Reply:

@@ -1,5 +1,6 @@
 """The server's side of docs/wire.md: feeds the round from a user's app, in either API."""
 
+import copy
 import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -30,25 +31,25 @@ class Contract:
     ) -> None:
         self.algorithm, self.buffers, self.plain_clients = algorithm, buffers, plain_clients
         self.federation = Federation(algorithm, Quorum(algorithm.quorum or 0), _warn, Layout({}))
+        self.first_state = copy.deepcopy(algorithm.state)
         self.round: Round | None = None
 
     def instruct(
         self, number: int, model: Model, cohort: list[int], connected: Collection[int]
-    ) -> list[Config]:
+    ) -> dict[int, Config]:
         """Begin a round: the config for each client of the cohort."""
         for name, array in model.items():
             if array.dtype.kind not in "fiub":
                 raise ProtocolError(f"The array {name!r} holds {array.dtype}, not real numbers.")
-        if (
-            gone := self.federation.ledger.roll_call(connected)
-        ) and self.algorithm.rule != "fedavg":
+        gone = self.federation.ledger.roll_call(connected)
+        if gone and self.algorithm.rule != "fedavg":
             self.federation.reset_clients(f"round {number}: the clients {gone} have left")
         round_ = Round(self.federation, number, model, cohort, reducer_for(self.algorithm))
         self.round, config = round_, round_.config
         if self.algorithm.rule == "fedavg" and self._only_averages():  # as Flower's FedAvg sends
             own = (wire.RULE, wire.WEIGHTING, wire.STATE_TO)
-            return [{k: v for k, v in config.items() if k not in own} for _ in cohort]
-        return [{**config, wire.STATE_FROM: round_.state_from(client)} for client in cohort]
+            return {c: {k: v for k, v in config.items() if k not in own} for c in cohort}
+        return {c: {**config, wire.STATE_FROM: round_.state_from(c)} for c in cohort}
 
     def opened(self) -> Round:
         if self.round is None:
@@ -86,10 +87,8 @@ class Contract:
             if all(f == "0" or (f == "1" and ok) for f, ok in zip(flags, floats, strict=True))
         )
         if votes:
-            known = self.federation.layout.flags
-            return Layout.from_flags(
-                model, max(sorted(votes), key=lambda f: (votes[f], f == known))
-            )
+            flags = max(sorted(votes), key=lambda f: (votes[f], f == self.federation.layout.flags))
+            return Layout.from_flags(model, flags)
         names: dict[str | int, str] = {**dict(enumerate(model)), **{name: name for name in model}}
         if unknown := [buffer for buffer in self.buffers or () if buffer not in names]:
             raise SettingsError(f"buffers names {unknown[0]!r}, which the model has not.")

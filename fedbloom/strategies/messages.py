@@ -1,23 +1,14 @@
 """Carries the round over Flower's Message API."""
 
-import copy
 import inspect
 import random
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from logging import INFO
 from typing import Any
 
 import numpy as np
-from flwr.app import (
-    Array,
-    ArrayRecord,
-    ConfigRecord,
-    Message,
-    MessageType,
-    MetricRecord,
-    RecordDict,
-)
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
@@ -25,18 +16,20 @@ from flwr.serverapp.strategy import Result
 
 from fedbloom.algorithms import fedavg, fednova, fedprox, scaffold
 from fedbloom.core import cohorts, wire
-from fedbloom.core.algorithm import Algorithm, overrides
+from fedbloom.core.algorithm import Algorithm
 from fedbloom.core.replies import Reply
 from fedbloom.errors import QuorumError, SettingsError
 from fedbloom.strategies.contract import Contract, sound_evaluations
 
-FLOWERS = inspect.signature(FlowerFedAvg).parameters
-_INSTEAD = {  # of Flower's methods, which only the matching API of Flower's calls
-    ("aggregate_train", "aggregate_fit"): "Override combine_updates(updates, weights), as for a "
-    "median, or server_step(mean)",
-    ("configure_train", "configure_fit"): "Override instructions(), or set fraction-train",
-    ("aggregate_evaluate", "configure_evaluate"): "Use Task.metrics and fraction-evaluate",
-    ("start", "initialize_parameters"): "Use Task.model and the settings",
+Sent = list[Message]
+_FLOWERS = inspect.signature(FlowerFedAvg).parameters
+_INSTEAD = {  # of Flower's methods and options, which count only in an app of the Message API
+    "aggregate_train aggregate_fit": "combine_updates(updates, weights) or server_step(mean)",
+    "configure_train configure_fit": "instructions()",
+    "fraction_train min_train_nodes": "the setting fraction-train",
+    "configure_evaluate fraction_evaluate min_evaluate_nodes": "the setting fraction-evaluate",
+    "aggregate_evaluate train_metrics_aggr_fn evaluate_metrics_aggr_fn": "Task.metrics",
+    "start initialize_parameters weighted_by_key": "Task.model and the settings",
 }
 
 
@@ -62,23 +55,19 @@ class FedAvg(fedavg.FedAvg, FlowerFedAvg):
     node_timeout: float = 3600.0
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        FlowerFedAvg.__init__(self, *args, **{k: options.pop(k) for k in FLOWERS if k in options})
+        FlowerFedAvg.__init__(self, *args, **{k: options.pop(k) for k in _FLOWERS if k in options})
         Algorithm.__init__(self, **options)
         self._timeout = float("inf")
-        self._sent: list[Message] = []
+        self._sent: Sent = []
         self._overdue: dict[str, int] = {}  # message id -> the node that is still working on it
-        self._run: tuple[Contract, dict[str, Any]] | None = None  # with the state that it began on
+        self._contract: Contract | None = None
 
     def contract(self, anew: bool = False) -> Contract:
         """The run in progress, which either API feeds."""
-        if self._run is None or anew:
-            first = self._run[1] if self._run else self.state
-            self.state = copy.deepcopy(first)
-            self._run = (
-                Contract(self, self.buffers, getattr(self, "clients_apply_mu", False)),
-                first,
-            )
-        return self._run[0]
+        if self._contract is None or anew:
+            self.state = self._contract.first_state if self._contract else self.state
+            self._contract = Contract(self, self.buffers, getattr(self, "clients_apply_mu", False))
+        return self._contract
 
     def start(
         self,
@@ -86,16 +75,12 @@ class FedAvg(fedavg.FedAvg, FlowerFedAvg):
         initial_arrays: ArrayRecord,
         num_rounds: int = 3,
         timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Result:
         """Flower's `start`, from a clean state. Raises if no round at all could be used."""
-        quorum = self.contract(anew=True).federation.quorum
-        self._timeout = timeout or float("inf")
-        result = super().start(
-            grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn
-        )
+        quorum, self._timeout = self.contract(anew=True).federation.quorum, timeout or float("inf")
+        result = super().start(grid, initial_arrays, num_rounds, timeout, *args, **kwargs)
         if quorum.failure and not result.arrays:
             raise quorum.failure
         return result
@@ -103,17 +88,12 @@ class FedAvg(fedavg.FedAvg, FlowerFedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._sent = []
         if self.fraction_train == 0.0:
             return []
         cohort, nodes = self._sample(grid, self.fraction_train, self.min_train_nodes)
         model = {name: array.numpy() for name, array in arrays.items()}
-        configs = self.contract().instruct(server_round, model, cohort, nodes)
-        self._sent = [
-            self._message(MessageType.TRAIN, node, server_round, arrays, {**config, **told})
-            for node, told in zip(cohort, configs, strict=True)
-        ]
-        return self._sent
+        told = self.contract().instruct(server_round, model, cohort, nodes)
+        return self._send("train", server_round, arrays, {n: {**config, **told[n]} for n in cohort})
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -135,14 +115,10 @@ class FedAvg(fedavg.FedAvg, FlowerFedAvg):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._sent = []
-        if self.fraction_evaluate != 0.0:
-            cohort, _ = self._sample(grid, self.fraction_evaluate, self.min_evaluate_nodes)
-            self._sent = [
-                self._message(MessageType.EVALUATE, node, server_round, arrays, config)
-                for node in cohort
-            ]
-        return self._sent
+        if self.fraction_evaluate == 0.0:
+            return self._send("evaluate", server_round, arrays, {})
+        cohort, _ = self._sample(grid, self.fraction_evaluate, self.min_evaluate_nodes)
+        return self._send("evaluate", server_round, arrays, dict.fromkeys(cohort, config))
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -169,21 +145,14 @@ class FedAvg(fedavg.FedAvg, FlowerFedAvg):
         rng = np.random.default_rng(random.getrandbits(64))  # as in Flower, `random.seed` fixes it
         return cohorts.sample(free, max(int(len(nodes) * fraction), minimum), rng), nodes
 
-    def _message(
-        self,
-        kind: str,
-        node: int,
-        server_round: int,
-        arrays: ArrayRecord,
-        config: Mapping[str, Any],
-    ) -> Message:
-        told = {**config, "server-round": server_round}
-        if self.weighted_by_key != "num-examples":
-            told[wire.COUNT_KEY] = self.weighted_by_key
-        content = RecordDict(
-            {self.arrayrecord_key: arrays, self.configrecord_key: ConfigRecord(told)}
-        )
-        return Message(content, node, kind, group_id=str(server_round))
+    def _send(self, kind: str, round_: int, arrays: ArrayRecord, configs: dict[int, Any]) -> Sent:
+        key, self._sent = self.weighted_by_key, []
+        more = {"server-round": round_} | ({} if key == "num-examples" else {wire.COUNT_KEY: key})
+        for node, config in configs.items():
+            told = ConfigRecord({**config, **more})
+            content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: told})
+            self._sent.append(Message(content, node, kind, group_id=str(round_)))
+        return self._sent
 
     def _current(self, server_round: int, replies: Iterable[Message]) -> list[Message]:
         """This round's replies. Notes the nodes that outlasted the timeout."""
@@ -217,14 +186,16 @@ class FedNova(fednova.FedNova, FedAvg):
     """FedNova."""
 
 
-def refuse_flowers_methods(algorithm: Algorithm, where: str) -> None:
-    """For a place that calls an algorithm's hooks alone, where these would pass unnoticed."""
-    for names, instead in _INSTEAD.items():
-        if own := [name for name in names if overrides(algorithm, name, FedAvg)]:
-            raise SettingsError(
-                f"{type(algorithm).__name__} defines Flower's {own[0]}, which {where} would never "
-                f"call. {instead}."
-            )
+def refuse_flowers_ways(kind: type, own: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """For a place that calls an algorithm's hooks alone. `own` are its attributes or options."""
+    for name, instead in ((n, text) for names, text in _INSTEAD.items() for n in names.split()):
+        # A fraction of 0, and the minimum of 0 that goes with it, say what is so anyway.
+        usual = (_FLOWERS[name].default, settings.get(name, 0)) if name in _FLOWERS else ()
+        for value in (own.get(name), getattr(kind, name, None)):
+            stock = name.endswith("_fn") and getattr(value, "__module__", "").startswith("flwr.")
+            if not stock and value not in (None, getattr(FedAvg, name, None), *usual):
+                cause = f"Flower's {name} would have no effect here"
+                raise SettingsError(f"{kind.__name__}: {cause}. Use {instead}.")
 
 
 def _metrics(message: Message) -> dict[str, Any]:

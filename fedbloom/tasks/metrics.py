@@ -13,7 +13,7 @@ from fedbloom.core.wire import Vector
 from fedbloom.errors import DataError
 from fedbloom.tasks import batches
 
-MAX_CONFUSION_CLASSES = 1000  # beyond this only the per-class counts are kept
+_MAX_CONFUSION = 1000  # beyond this only the per-class counts are kept
 _BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the CPU's cache holds
 
 
@@ -40,9 +40,7 @@ class Tally:
         own = [name for name in self.sums if name.startswith("mean.") and name != "mean.loss"]
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["count", "mean.loss", *own], ())
         shapes |= dict.fromkeys(["hits", "true", "predicted"] * (classes > 0), (classes,))
-        confusion = (
-            {"confusion": (classes, classes)} if 0 < classes <= MAX_CONFUSION_CLASSES else {}
-        )
+        confusion = dict.fromkeys(["confusion"] * (0 < classes <= _MAX_CONFUSION), (classes,) * 2)
         return shapes | confusion, own
 
     def scores(self) -> dict[str, float]:
@@ -66,11 +64,8 @@ class Tally:
 
 def are_labels(targets: Any) -> bool:
     """Whether a batch's targets are class numbers."""
-    return (
-        isinstance(targets, Tensor)
-        and targets.ndim == 1
-        and not (targets.is_floating_point() or targets.dtype == torch.bool)
-    )
+    flat = isinstance(targets, Tensor) and targets.ndim == 1
+    return flat and not (targets.is_floating_point() or targets.dtype == torch.bool)
 
 
 def _batch_size(data: Dataset[Any] | DataLoader[Any], largest: int) -> int:
@@ -117,7 +112,7 @@ def _class_counts(output: Tensor, targets: Tensor) -> dict[str, Vector]:
         "true": np.bincount(true, minlength=classes),
         "predicted": np.bincount(predicted, minlength=classes),
     }
-    if classes <= MAX_CONFUSION_CLASSES:
+    if classes <= _MAX_CONFUSION:
         pairs = np.bincount(true * classes + predicted, minlength=classes**2)
         counts["confusion"] = pairs.reshape(classes, classes)
     return counts

@@ -9,7 +9,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from fedbloom import seeds
 from fedbloom.core.wire import Vector
-from fedbloom.errors import SettingsError, one_line
+from fedbloom.errors import SettingsError, explained, one_line
 from fedbloom.tasks import batches, deadline, metrics
 from fedbloom.tasks.workload import Workload
 
@@ -58,21 +58,16 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
         # Another Dataset may map the labels that it holds to other numbers.
         held = workload.survey.labels if type(data) is TensorDataset else None
         _check_classes(workload, output, held or [targets.numpy(force=True)])
-    try:
+    with explained(SettingsError, "The loss fails on the model's output"):
         loss = task.loss(output, targets)
         loss.backward()
-    except (RuntimeError, IndexError, ValueError, TypeError) as error:
-        raise SettingsError(f"The loss fails on the model's output: {one_line(error)}") from error
     model.zero_grad()
     for name, before in frozen.items():
         if not torch.equal(before, model.get_parameter(name)):
             raise SettingsError(f"The model changes its frozen {name}: make that a buffer.")
     test = workload.test_data
-    try:
+    with explained(SettingsError, f"Evaluation fails{'' if test is None else ' on the test data'}"):
         workload.evaluate(Subset(data if test is None else test, [0, 0]))
-    except Exception as error:
-        where = "" if test is None else " on the test data"
-        raise SettingsError(f"Evaluation fails{where}: {one_line(error)}") from error
     return float(loss.item())
 
 

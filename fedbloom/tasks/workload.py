@@ -12,7 +12,7 @@ from fedbloom import references, seeds
 from fedbloom.core.layout import Layout, Role
 from fedbloom.core.wire import Model, Vector
 from fedbloom.data.examples import checksum
-from fedbloom.errors import FedbloomError, SettingsError, one_line
+from fedbloom.errors import SettingsError, explained
 from fedbloom.kernels import lenet
 from fedbloom.models import pretrained, tensors
 from fedbloom.settings import Settings
@@ -143,12 +143,8 @@ def task_for(settings: Settings) -> Task:
 def own_task(settings: Settings) -> Task:
     seeds.seed_globals(settings.seed, "task")
     found = references.find(settings, "task")
-    try:
+    with explained(SettingsError, f"task: cannot make {settings.task}"):
         task = found() if isinstance(found, type) and issubclass(found, Task) else found
-    except FedbloomError:
-        raise
-    except Exception as error:
-        raise SettingsError(f"task: cannot make {settings.task} ({one_line(error)}).") from error
     if not isinstance(task, Task):
         raise SettingsError(f"task: {settings.task} is not a fedbloom.Task or a subclass of it.")
     task.settings = settings
