@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import re
 from typing import Any
 
 from fedbloom import references
@@ -58,22 +59,25 @@ def _constructed(
 
 def _copied(given: Algorithm, options: dict[str, Any], chosen: dict[str, Any]) -> Algorithm:
     """A run works on a copy, so that the same object starts each run alike."""
-    for name, value in (options | chosen).items():
-        if value != (chosen | _arguments(given)).get(name):
-            raise SettingsError(f"This run has {name} = {value!r}, but its algorithm has not.")
+    own = chosen | _arguments(given)
+    if odd := [f"{k} = {v!r}" for k, v in (options | chosen).items() if v != own.get(k)]:
+        raise SettingsError(f"This run has {odd[0]}, but its algorithm has not. Make them agree.")
     vars(algorithm := copy.deepcopy(given)).update(chosen)
     return algorithm
 
 
 def _arguments(algorithm: Algorithm) -> dict[str, Any]:
-    """What it was made with, as TOML can hold it. Anything else is named by its type."""
+    """What it was made with, or given since, as TOML can hold it."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, list | tuple) and all(isinstance(v, int | float) for v in value):
             return list(value)
         fits = isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
-        return value if fits else f"<{type(value).__name__}>"
+        return value if fits else re.sub(r" at 0x\w+", "", repr(value))
 
     (args, kwargs), names = algorithm._arguments, inspect.signature(type(algorithm).__init__)
     given = dict(zip([*names.parameters][1:], args, strict=False)) | kwargs
+    twin = type(algorithm)(*args, **kwargs)
+    since = {k: v for k, v in vars(algorithm).items() if isinstance(v, int | float | str)}
+    given |= {k: v for k, v in since.items() if k[0] != "_" and v != getattr(twin, k, None)}
     return {name: plain(value) for name, value in given.items() if value is not None}

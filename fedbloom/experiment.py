@@ -46,12 +46,10 @@ class Experiment:
     @cached_property
     def checksums(self) -> dict[str, int]:
         """Of all that a run depends on besides its settings."""
-        found = {"data": self.workload.survey.checksum, "model": self.workload.model_checksum()}
-        for name in (name for name in CODE if ":" in getattr(self.settings, name)):
-            thing = references.find(self.settings, name)
-            things = [thing, getattr(thing, "func", thing)]  # it may be a `partial`
-            things += [self.method.rule] if name == "algorithm" else []
-            things += {*map(type, self.workload.model.modules())} if name == "model" else []
-            module = getattr(self.settings, name).partition(":")[0]
-            found[f"code of the {name}"] = sources.checksum(module, things)
-        return found
+        s, workload = self.settings, self.workload
+        own = [name for name in CODE if ":" in getattr(s, name)]
+        things = [references.find(s, name) for name in own]
+        things += [getattr(thing, "func", thing) for thing in things]  # it may be a `partial`
+        modules = [getattr(s, name).partition(":")[0] for name in own]
+        code = sources.checksums(modules, [*things, self.method.rule, *workload.model.modules()])
+        return {"data": workload.survey.checksum, "model": workload.model_checksum(), **code}

@@ -36,7 +36,7 @@ def isolated() -> Iterator[None]:
             sys.path[:] = path
             for name in sys.modules.keys() - modules:
                 spec = getattr(sys.modules[name], "__spec__", None)
-                if spec and sources.is_users(spec.origin):
+                if spec and sources.is_users(str(spec.origin)):
                     _IMPORTED[name] = Path(spec.origin), _stamp(Path(spec.origin))
 
 

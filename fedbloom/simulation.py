@@ -66,7 +66,7 @@ class Engine:
                 del experiment.workload  # the engine's processes load their own
                 flower.run(folder, experiment, listener, self.ray_address)
         except (KeyboardInterrupt, FedbloomError) as error:
-            if not isinstance(error, DivergedError | SettingsError):
+            if folder.checkpoint.exists() and not isinstance(error, DivergedError | SettingsError):
                 error.add_note(f"Continue with: {folder.resume_command}")
             raise
 

@@ -10,7 +10,7 @@ import pytest
 SMALL = ["--rounds", 1, "--local-epochs", 1, "--num-clients", 2]
 FILES = {
     "numbers_of_mine.py": "WIDTH = 5\n",
-    "own/__init__.py": "",
+    "own/__init__.py": "LEVEL = 1\n",
     "own/layers.py": "from torch import nn\nfrom numbers_of_mine import WIDTH\n\n"
     "def net():\n"
     "    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.Dropout(WIDTH / 50))\n",
@@ -40,28 +40,30 @@ def edit(name, old, new):
 
 
 @pytest.mark.parametrize(
-    ("options", "what", "change"),
+    ("options", "change"),
     [
-        (TASK, "task", ("own/task.py", "2 *", "3 *")),
-        (TASK, "task", ("numbers_of_mine.py", "5", "6")),
-        (MODEL, "model", ("own/layers.py", "/ 50", "/ 25")),
-        (MODEL, "model", ("numbers_of_mine.py", "5", "6")),
-        ([], "algorithm", ("my_algorithm.py", "= 2", "= 3")),
-        ([], "algorithm", ("far_rule.py", "= 2", "= 3")),
+        (TASK, ("own/task.py", "2 *", "3 *")),
+        (TASK, ("numbers_of_mine.py", "5", "6")),
+        (TASK, ("own/__init__.py", "1", "2")),
+        (MODEL, ("own/layers.py", "/ 50", "/ 25")),
+        (MODEL, ("numbers_of_mine.py", "5", "6")),
+        ([], ("my_algorithm.py", "= 2", "= 3")),
+        ([], ("far_rule.py", "= 2", "= 3")),
     ],
 )
-def test_an_edit_is_refused_until_it_is_undone(cli, options, what, change):
+def test_an_edit_is_refused_until_it_is_undone(cli, options, change):
     compare = ["compare", "--algorithms", "my_algorithm:Mine", "--seeds", 0, "--out", "c"]
     compare, folder = compare + SMALL + options, "c/my_algorithm_Mine_seed=0"
+    what = change[0].removesuffix(".py").removesuffix("/__init__").replace("/", ".")
     assert cli(*compare)[0] == 0
     edit(*change)
     for command in (compare, ["resume", folder, "--rounds", 2]):
         status, _, err = cli(*command)
         assert (status, len(err.splitlines())) == (1, 1)
-        assert f"The code of the {what} is not what" in err
+        assert f"The code of {what} is not what" in err
         assert "choose another `out`, or delete that folder" in err
     shutil.rmtree(f"{folder}/checkpoint")
-    assert f"The code of the {what}" in cli(*compare)[2]
+    assert f"The code of {what}" in cli(*compare)[2]
     Path(change[0]).write_text(FILES[change[0]])
     assert "Already finished" in cli(*compare)[1]
 
@@ -87,11 +89,12 @@ SCRIPT = """
 from federations import Blobs
 from fedbloom import simulate
 
-SCALE = 2
+OPTIONS = {}
+OPTIONS.update(scale=2)
 ROUNDS = 1
 
 def scaled(loss):
-    return SCALE * loss
+    return OPTIONS["scale"] * loss
 
 class Mine(Blobs):
     def loss(self, output, target):
@@ -109,7 +112,7 @@ def test_a_script_may_be_edited_to_resume_its_run_but_not_to_change_its_task():
     Path("script.py").write_text(SCRIPT)
     assert "Finished 1 rounds" in python().stdout
     edit("script.py", "out=", "resume=")
-    edit("script.py", "ROUNDS = 1", "ROUNDS = 2")
+    edit("script.py", "ROUNDS = 1", "ROUNDS = 2\noutput = 'a name that the class has too'")
     assert "Finished 2 rounds" in python().stdout
-    edit("script.py", "SCALE = 2", "SCALE = 3")
-    assert "The code of the task is not what" in python().stderr
+    edit("script.py", "scale=2", "scale=3")
+    assert "The code of Mine is not what" in python().stderr

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from federations import Bowls, bowl_clients, followed, message_app, strategy
+from federations import Bowls, bowl_clients, followed, message_app, quick, strategy, without_times
 from flwr.app import Array, ArrayRecord, Error, Message
 from flwr.common import ndarrays_to_parameters
 from flwr.server import Server, SimpleClientManager
@@ -171,6 +171,21 @@ def test_clients_that_come_and_go_leave_no_variate_behind(changes, optimum, rese
     result = strategy("scaffold").start(grid, ArrayRecord([np.zeros(1)]), 200, evaluate_fn=advance)
     assert result.arrays["0"].numpy().item() == pytest.approx(optimum, abs=1e-6)
     assert caplog.text.count("all clients' states are reset") == resets
+
+
+def test_nor_does_a_client_that_keeps_failing_in_a_simulation_or_its_resume():
+    class Breaks(Bowls):
+        def loss(self, output, target):
+            if target[0, 1] == 6 and output[0] > 1:  # the third client, after round 1
+                raise OSError
+            return super().loss(output, target)
+
+    settings = {"algorithm": "scaffold", "num_clients": 3, "momentum": 0, "learning_rate": 0.2}
+    whole = quick(Breaks(THREE, [1] * 3), rounds=80, **settings)
+    assert whole.state_dict["x"].item() == pytest.approx(2 * 3 / 3, abs=1e-6)
+    folder = quick(Breaks(THREE, [1] * 3), rounds=7, **settings).folder
+    resumed = quick(Breaks(THREE, [1] * 3), rounds=80, resume=folder, **settings)
+    assert without_times(resumed.history) == without_times(whole.history)
 
 
 def test_a_new_id_leaves_none_behind_in_the_classic_api():

@@ -139,9 +139,10 @@ def test_folder_names_that_are_not_utf_8(cli, monkeypatch):
     assert not Path("../elsewhere").exists()
 
 
-def test_a_run_ends_whole_when_its_reader_leaves():
-    done = shell(f"set -o pipefail; fedbloom run {' '.join(SMALL)} --out r | head -1")
-    assert (done.returncode, done.stderr, done.stdout.count(b"\n")) == (0, b"", 1)
+@pytest.mark.parametrize("reader", ["| head -1", ">&-"])
+def test_a_run_ends_whole_when_its_reader_leaves(reader):
+    done = shell(f"set -o pipefail; fedbloom run {' '.join(SMALL)} --out r {reader}")
+    assert (done.returncode, done.stderr) == (0, b"")
     assert RunFolder(Path("r")).summary()["status"] == "finished"
 
 

@@ -5,6 +5,7 @@ import runpy
 import sys
 import threading
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,9 @@ def test_a_method_of_flowers_is_refused_with_the_hook_to_use(method, hook):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("algorithm", [FedMedian, FedMedian(), classic.Scaffold])
+@pytest.mark.parametrize(
+    "algorithm", [FedMedian, FedMedian(), classic.Scaffold, type("Mix", (FedAvg, FedMedian), {})]
+)
 def test_a_strategy_of_another_kind_is_pointed_to_our_hooks(algorithm):
     with pytest.raises(SettingsError, match="combine_updates"):
         run(algorithm)
@@ -81,6 +84,7 @@ def test_flowers_sampling_options_are_refused_unless_the_settings_say_the_same()
         ("fedavg", "fraction_train = 0.5"),
         ("fedbloom.strategies:FedAvg", "fraction_train = 0.5"),
         (Halved, ""),
+        (type("Q", (type("P", (FedAvg,), {"fraction_train": 0.5}),), {}), ""),
         (FedAvg(min_train_nodes=3), ""),
     ]:
         with pytest.raises(SettingsError, match="Use the setting fraction-train"):
@@ -276,6 +280,64 @@ def test_an_object_runs_as_it_was_made_each_time_and_its_folder_repeats_it(cli):
     assert again.state_dict["x"].item() == 1.5 + 0.125 * 3
     with pytest.raises(SettingsError, match=r"eta = 0\.5, but its algorithm has not"):
         simulate(resume="b", algorithm=Stepped(0.1), rounds=2)
+
+
+def test_an_object_that_was_changed_is_not_taken_for_a_new_one():
+    def made(pick, eta):
+        algorithm = Picks(pick=pick)
+        algorithm.eta = eta
+        return algorithm
+
+    class Picks(FedAvg):
+        pick, eta = None, 1
+
+        def combine_updates(self, updates, weights):
+            return self.eta * self.pick(updates, 0)
+
+    result = run(made(np.min, 0.5))
+    assert result.state_dict["x"] == 5
+    for other in (made(np.max, 0.5), made(np.min, 1)):
+        with pytest.raises(SettingsError, match="but its algorithm has not"):
+            run(other, resume=result.folder, rounds=2)
+    assert x(made(np.min, 0.5), resume=result.folder, rounds=2) == 7.5
+
+
+@dataclass
+class Remembers(FedAvg):
+    """Keeps numbers in `state`, and an array and a changed option in attributes."""
+
+    decay: float = 0.5
+
+    def instructions(self):
+        return {"learning-rate": self.state.get("rate", 1.0)}
+
+    def server_step(self, mean):
+        self.state["rate"] = self.decay * self.state.get("rate", 1.0)
+        self.server_learning_rate *= self.decay
+        self.total = getattr(self, "total", 0) + mean.update
+        return self.total
+
+
+def test_what_an_algorithm_remembers_survives_a_resume():
+    position, total = 0, 0
+    for round_ in range(3):
+        total += 0.5**round_ * (position - 4)
+        position -= 0.5 ** (round_ + 1) * total
+    folder = run(Remembers).folder
+    assert [x(Remembers, resume=folder, rounds=r) for r in (2, 3)][-1] == position
+    assert x(Remembers, rounds=3) == position
+
+
+@pytest.mark.parametrize("name", ["combine_update", "server_steps", "before_step"])
+def test_a_method_that_is_nearly_a_hook_is_refused(name):
+    with pytest.raises(SettingsError, match=f"{name} is none of instructions, combine_updates"):
+        run(type("Mine", (FedAvg,), {name: lambda *_: 0}))
+
+
+def test_an_algorithm_that_changes_nothing_is_said_to():
+    idle = run(type("Mine", (FedAvg,), {"aggregate": lambda *_: 0}))
+    assert "it runs as FedAvg" in (idle.folder / "run.log").read_text()
+    assert not (run(Median).folder / "run.log").exists()
 
 
 def test_a_run_inside_a_run_changes_neither():

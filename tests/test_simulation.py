@@ -219,6 +219,15 @@ def test_and_one_with_a_loss_of_its_own():
         quick(Bowls(), num_clients=2, learning_rate=1, server_learning_rate=1.5, rounds=5)
 
 
+def test_and_one_whose_test_loss_alone_shows_it():
+    class Tested(Bowls):
+        def test_data(self):
+            return self.train_data(0)
+
+    with pytest.raises(DivergedError, match=r"test-loss ends at 1\.8e\+05"):  # x is 600
+        quick(Tested(), num_clients=2, server_learning_rate=1e4, rounds=1)
+
+
 def test_an_outlier_in_the_test_set_is_no_divergence():
     class Outlier(Blobs):
         def test_data(self):

@@ -13,7 +13,7 @@ from fedbloom.algorithms import ALGORITHMS
 from fedbloom.core import wire
 from fedbloom.core.algorithm import Algorithm
 from fedbloom.core.wire import Vector
-from fedbloom.errors import ProtocolError
+from fedbloom.errors import ProtocolError, SettingsError
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fedbloom.clients.state import StateStore
     from fedbloom.models.tensors import Shared
 
+RULE_HOOKS = ("begin", "before_step", "reply")
 _DEFINED: dict[type["LocalRule"], int] = {}  # when each was; no entry is ever replaced
 
 
@@ -129,13 +130,14 @@ def rule_named(name: str, algorithm: type[Algorithm] | None = None) -> type[Loca
     last = next((i for i, kind in enumerate(lineage) if "rule" in vars(kind)), 0)
     found = [rule for rule in found if _scope(rule) in map(_scope, lineage[: last + 1])] or found
     found = [rule for rule in found if _is_current(rule)] or found
+    error = SettingsError if algorithm else ProtocolError
     if not found:
-        raise ProtocolError(f"No LocalRule is named {name!r} here. Import the module that has it.")
+        raise error(f"No LocalRule is named {name!r} here. Import the module that has it.")
     places = [f"{rule.__module__}:{rule.__qualname__}" for rule in found]
     # A function makes its classes anew with each call. The last rule is the last algorithm's.
     outdated = algorithm and algorithm._defined < _DEFINED[found[-1]]
     if len(found) > 1 and (len(set(places)) > 1 or outdated):
-        raise ProtocolError(f"{' and '.join(places)} have the same name, {name!r}. Rename one.")
+        raise error(f"{' and '.join(places)} have the same name, {name!r}. Rename one.")
     return found[-1]
 
 

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         args = parser().parse_args(argv)
         args.command(args)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except KeyboardInterrupt as stop:
         _leave("Interrupted.", stop, 130)
     except BrokenPipeError:  # the reader has had enough, as `head` does

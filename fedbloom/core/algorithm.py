@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Self
 from fedbloom.core.wire import Scalar, Vector
 from fedbloom.errors import SettingsError
 
+HOOKS = ("instructions", "combine_updates", "server_step", "forget_clients")
+
 
 @dataclass(frozen=True)
 class Mean:
@@ -40,6 +42,7 @@ class Algorithm:
     weighting: str = "examples"
     quorum: float | None = None  # then 0 in a user's app, and half in fedbloom's own runs
 
+    state: dict[str, Any]  # arrays and numbers that it keeps between rounds
     population: float  # sum of w_i over all clients, from the start of each round
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]  # so that a run's settings can record them
     _defined: ClassVar[int]
@@ -49,11 +52,10 @@ class Algorithm:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        self._arguments = args, kwargs
+        self._arguments, self.state = (args, kwargs), {}
         return self
 
     def __init__(self, **options: Any) -> None:
-        self.state: dict[str, Vector] = {}  # kept between rounds; it goes into checkpoints
         for name, value in options.items():
             if not hasattr(type(self), name):
                 raise TypeError(f"unexpected keyword argument {name!r}")
@@ -62,6 +64,7 @@ class Algorithm:
             ("server_learning_rate", 0 < self.server_learning_rate < math.inf, "above 0"),
             ("server_momentum", 0 <= self.server_momentum < 1, "from 0 to below 1"),
             ("weighting", self.weighting in ("examples", "uniform"), "'examples' or 'uniform'"),
+            ("rule", isinstance(self.rule, str), "the `name` of a LocalRule"),
             ("quorum", 0 <= (self.quorum or 0) <= 1, "a share from 0 to 1"),
         ):
             if not fits:

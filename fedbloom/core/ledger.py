@@ -1,6 +1,6 @@
 """What the server remembers of each client."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 
@@ -15,9 +15,8 @@ class Ledger:
     weights: dict[int, float] = field(default_factory=dict)
     versions: dict[int, int] = field(default_factory=dict)
     size: int = 0  # of the population, with the clients that have not replied yet
-    patience: int = 5  # rounds that a client may be away
-    _away: dict[int, int] = field(default_factory=dict)
-    _gone: set[int] = field(default_factory=set)
+    absences: dict[int, int] = field(default_factory=dict)  # since each client's last reply
+    patience: int = 10  # absences that a client is allowed
 
     @property
     def population(self) -> float:
@@ -25,15 +24,16 @@ class Ledger:
         known = len(self.weights)
         return sum(self.weights.values()) * max(self.size, known) / max(known, 1)
 
-    def roll_call(self, connected: Collection[int]) -> list[int]:
-        """Where clients come and go: strike out those that have stayed away, and return them."""
-        if back := self._gone.intersection(connected):
+    def accept(self, weights: Mapping[int, float], version: int) -> None:
+        self.weights |= weights
+        self.versions |= dict.fromkeys(weights, version)
+        if max((self.absences.pop(client, 0) for client in weights), default=0) > self.patience:
             self.patience *= 2  # so that clients with regular hours are not struck out for ever
-            self._gone -= back
-        self._away = {c: self._away.get(c, 0) + 1 for c in self.weights.keys() - connected}
-        gone = [client for client, rounds in self._away.items() if rounds > self.patience]
-        for client in gone:
-            del self.weights[client]
-        self._gone.update(gone)
-        self.size = len(self.weights.keys() | connected)
+
+    def miss(self, clients: Collection[int]) -> list[int]:
+        """Returns those that are now struck out: their last state would bias every later round."""
+        for client in clients:
+            self.absences[client] = self.absences.get(client, 0) + 1
+        gone = [c for c in {*clients} if c in self.versions and self.absences[c] > self.patience]
+        self.weights |= dict.fromkeys(gone, 0.0)
         return gone

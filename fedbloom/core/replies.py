@@ -75,7 +75,7 @@ def check(
         raise BadReplyError(f"it lacks the array {missing[0]!r}")
     for name, array in reply.parts.items():
         if name not in shapes:
-            raise BadReplyError(f"it holds an array {name!r} that the model has not")
+            raise BadReplyError(f"it holds an array {name!r} that the model has not, nor per_value")
         if array.dtype.kind not in "fiub":
             raise BadReplyError(f"its array {name!r} holds {array.dtype}, not real numbers")
         if array.shape != shapes[name]:

@@ -29,12 +29,6 @@ class Federation:
     ledger: Ledger = field(default_factory=Ledger)
     velocity: Vector | None = None
 
-    def reset_clients(self, reason: str) -> None:
-        """Start all clients' states afresh: the server cannot take just one out of its sums."""
-        self.note(f"{reason}, so all clients' states are reset.")
-        self.ledger.versions.clear()
-        self.algorithm.forget_clients()
-
 
 class Round:
     """Send each client of the cohort the model and `config`, `add` the replies, and `close`."""
@@ -81,8 +75,8 @@ class Round:
             if cause == NO_EXAMPLES:
                 self.federation.ledger.weights.setdefault(client, 0.0)
 
-    def close(self) -> dict[str, Vector] | None:
-        """The next model, or None if the round does not count."""
+    def close(self, away: Collection[int] = ()) -> dict[str, Vector] | None:
+        """The next model, or None if the round does not count. `away` are absent clients."""
         federation, secret = self.federation, self.reducer.secret_cohort
         accepted, size, failures = len(self.total.counts), len(self.cohort), self.total.failures
         # A secret cohort always takes its step. The quorum then only stops a run that is broken.
@@ -96,8 +90,13 @@ class Round:
                 f"round {self.number}: only {accepted} of {size} clients gave a usable reply, so "
                 "the model stays as it was."
             )
-        if LOST_STATE in failures.values():
-            federation.reset_clients(f"round {self.number}: a client lost its state")
+        gone = self.algorithm.per_value and federation.ledger.miss([*failures, *away])
+        if gone or LOST_STATE in failures.values():
+            # All start afresh, since the server cannot take one client's state out of its sums.
+            cause = f"the clients {gone} have left" if gone else "a client lost its state"
+            federation.note(f"round {self.number}: {cause}, so all clients' states are reset.")
+            federation.ledger.versions.clear()
+            self.algorithm.forget_clients()
         return model
 
     def _step(self, layout: Layout) -> dict[str, Vector]:
@@ -111,8 +110,7 @@ class Round:
         federation.layout = layout
         weights = {c: wire.weight(n, algorithm.weighting) for c, n in self.total.counts.items()}
         if not self.reducer.secret_cohort:
-            ledger.weights |= weights
-            ledger.versions |= dict.fromkeys(weights, self.version)
+            ledger.accept(weights, self.version)
         parts, weight = self.reducer.reduce(math.fsum(weights.values()))
         sizes, buffers = [a.size for a in layout.shared(self.model)], parts.pop("buffers")
         for name in algorithm.per_array:

@@ -15,6 +15,7 @@ from fedbloom.errors import ProtocolError, RunFolderError
 from fedbloom.runs.folder import Row
 
 FORMAT = 1
+_KEPT = (np.ndarray, np.generic, int, float, str)
 _GROUPS = ("model", "best", "state", "server")
 
 
@@ -28,24 +29,36 @@ class Checkpoint:
     server: dict[str, Vector] = field(default_factory=dict)  # momentum and the clients' ledger
     history: list[Row] = field(default_factory=list)
     _lines: list[bytes] = field(default_factory=list, repr=False)  # the history, as JSON
+    _options: dict[str, Any] = field(default_factory=dict)  # the algorithm's attributes, as made
 
     def store(self, federation: Federation) -> None:
-        self.state = {name: np.asarray(value) for name, value in federation.algorithm.state.items()}
-        if odd := [name for name, value in self.state.items() if value.dtype.hasobject]:
+        algorithm, ledger = federation.algorithm, federation.ledger
+        if odd := [name for name, value in algorithm.state.items() if not isinstance(value, _KEPT)]:
             raise ProtocolError(f"The algorithm's state[{odd[0]!r}] must be an array or a number.")
+        self.state = {name: np.asarray(value) for name, value in algorithm.state.items()}
         self.server = {} if federation.velocity is None else {"velocity": federation.velocity}
-        for name, dtype in (("weight", np.float64), ("version", np.int64)):
-            entries = getattr(federation.ledger, f"{name}s")
+        self.server["patience"] = np.array(ledger.patience)
+        for name, dtype in (("weight", np.float64), ("version", np.int64), ("absence", np.int64)):
+            entries = getattr(ledger, f"{name}s")
             self.server[f"{name}-clients"] = np.fromiter(entries, np.int64)
             self.server[f"{name}s"] = np.fromiter(entries.values(), dtype)
+        for name, value in vars(algorithm).items():  # state that it keeps in plain attributes
+            changed = isinstance(value, np.ndarray) or value is not self._options.get(name)
+            if changed and isinstance(value, _KEPT):
+                self.server[f".{name}"] = np.asarray(value)
 
     def restore(self, federation: Federation) -> None:
-        if server := self.server:
-            federation.algorithm.state = dict(self.state)
-            federation.velocity = server.get("velocity")
-            for name in ("weight", "version"):
-                entries = server[f"{name}-clients"].tolist(), server[f"{name}s"].tolist()
-                setattr(federation.ledger, f"{name}s", dict(zip(*entries, strict=True)))
+        algorithm, ledger, server = federation.algorithm, federation.ledger, self.server
+        self._options = dict(vars(algorithm))
+        if not server:
+            return
+        algorithm.state = {name: _as_given(value) for name, value in self.state.items()}
+        vars(algorithm).update({k[1:]: _as_given(v) for k, v in server.items() if k[0] == "."})
+        federation.velocity = server.get("velocity")
+        ledger.patience = int(server.get("patience", ledger.patience))
+        for name in {"weights", "versions", "absences"} & server.keys():
+            entries = server[f"{name[:-1]}-clients"].tolist(), server[name].tolist()
+            setattr(ledger, name, dict(zip(*entries, strict=True)))
 
     def save(self, path: Path) -> None:
         # All rows but the newest are final, and are not encoded again.
@@ -78,3 +91,8 @@ class Checkpoint:
                     groups[group][name] = archive[key]
             history = [json.loads(line) for line in archive["history"].tobytes().splitlines()]
             return cls(manifest["settings"], manifest["checksums"], **groups, history=history)
+
+
+def _as_given(array: Vector) -> Any:
+    """A number comes back as one."""
+    return array if array.ndim else array[()] if array.dtype == np.float32 else array.item()

@@ -29,20 +29,9 @@ def headline(row: Row) -> str:
     )
 
 
-class _Console(Console):
-    """Whatever becomes of the output, the run goes on."""
-
-    def on_broken_pipe(self) -> None:
-        with suppress(SystemExit):
-            super().on_broken_pipe()
-
-    def say(self, text: str) -> None:
-        self.print(legible(text).encode(self.encoding, "backslashreplace").decode(self.encoding))
-
-
 class Display:
     def __init__(self) -> None:
-        self._console = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._rounds = self._first = 0
         self._started = 0.0
@@ -53,19 +42,24 @@ class Display:
         elif "row" in event:
             self._show(event["row"])
         elif "note" in event:
-            self._console.say(event["note"])
+            self._say(event["note"])
         elif "summary" in event:
             self.close()
-            self._console.say(event["summary"])
+            self._say(event["summary"])
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
 
+    def _say(self, text: str) -> None:
+        encoding = self._console.encoding
+        with suppress(OSError, SystemExit):  # rich exits when a pipe closes, but the run goes on
+            self._console.print(legible(text).encode(encoding, "backslashreplace").decode(encoding))
+
     def _start(self, done: int, rounds: int, text: str) -> None:
         self.close()
-        self._console.say(text)
+        self._say(text)
         self._first, self._rounds, self._started = done, rounds, time.monotonic()
         if self._console.is_terminal:
             # Drawn only between rounds, and with the cursor on, so that a debugger can be used.
@@ -90,7 +84,7 @@ class Display:
         if self._bar:
             self._bar.update(self._task, completed=done, description=text, refresh=True)
         else:
-            self._console.say(f"round {done}/{self._rounds}  {text}")
+            self._say(f"round {done}/{self._rounds}  {text}")
 
 
 def to_file(path: Path) -> Listener:

@@ -79,7 +79,7 @@ def reopen(
 
 
 def _check_unchanged(stored: Mapping[str, int], experiment: Experiment, folder: RunFolder) -> None:
-    for what, value in experiment.checksums.items():
+    for what, value in sorted(experiment.checksums.items()):
         if stored.get(what, value) != value:
             raise RunFolderError(
                 f"The {what} is not what the run in {folder.path} began with. Restore it, or "

@@ -24,11 +24,10 @@ def check_end(history: Sequence[Row], experiment: Experiment) -> None:
     """A loss that rose to ten times its start has diverged, unless it came back below it."""
     workload, last, start = experiment.workload, history[-1], _start(history[0], experiment)
     alike = workload.cross_entropy or experiment.settings.fraction_train == 1  # from round to round
-    columns = ["train-loss"] * alike
     # A few outliers can make the test loss large, but they cannot make most answers wrong.
     accuracy = max(last.get("accuracy", 0), last.get("client-accuracy", 0))
-    if workload.cross_entropy and accuracy < 0.5:
-        columns += ["test-loss", "client-loss"]
+    wild = workload.cross_entropy or last.get("test-loss", 0) > 1e3 * start
+    columns = ["train-loss"] * alike + ["test-loss", "client-loss"] * (wild and accuracy < 0.5)
     peak = max((row.get(column, 0) for row in history for column in columns), default=0)
     if peak <= 10 * start or "train-loss" not in last:  # privacy's noise is no divergence
         return

@@ -4,14 +4,14 @@ import inspect
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from flwr import common
-from flwr.common import EvaluateRes, FitIns, FitRes, Parameters
+from flwr.common import FitIns, FitRes, Parameters, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg as FlowerFedAvg
 
 from fedbloom import strategies
 from fedbloom.core import wire
+from fedbloom.core.algorithm import HOOKS
 from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Config
 from fedbloom.errors import QuorumError, SettingsError
@@ -19,7 +19,6 @@ from fedbloom.strategies.contract import sound_evaluations
 from fedbloom.strategies.messages import refuse_flowers_ways
 
 __all__ = ["FedAvg", "FedNova", "FedProx", "Scaffold"]
-_HOOKS = ("server_step", "combine_updates", "instructions")
 
 
 class FedAvg(FlowerFedAvg):
@@ -35,7 +34,7 @@ class FedAvg(FlowerFedAvg):
         super().__init__(**{k: v for k, v in kwargs.items() if k in flowers})
         self.server = self.algorithm(**{k: v for k, v in kwargs.items() if k not in flowers})
         refuse_flowers_ways(self.algorithm, vars(self.server), {})
-        if hooks := [name for name in _HOOKS if hasattr(self, name)]:
+        if hooks := [name for name in HOOKS if hasattr(self, name)]:
             raise SettingsError(
                 f"{hooks[0]} would never be called here. Put it in a subclass of "
                 "fedbloom.strategies.FedAvg, and set this class's `algorithm` to that."
@@ -58,7 +57,7 @@ class FedAvg(FlowerFedAvg):
                 f"clients needed are connected: {sorted(client_manager.all())}."
             )
         sampled = super().configure_fit(server_round, parameters, client_manager)
-        model = {str(i): array for i, array in enumerate(common.parameters_to_ndarrays(parameters))}
+        model = {str(i): array for i, array in enumerate(parameters_to_ndarrays(parameters))}
         cohort = [_id(proxy) for proxy, _ in sampled]
         connected = [*map(_id, list(client_manager.all().values()))]
         configs = self.server.contract().instruct(server_round, model, cohort, connected)
@@ -84,10 +83,10 @@ class FedAvg(FlowerFedAvg):
             return None, {}
         told = [(by_client[c].num_examples, _for_user(by_client[c].metrics)) for c in accepted]
         metrics = self.fit_metrics_aggregation_fn(told) if self.fit_metrics_aggregation_fn else {}
-        return common.ndarrays_to_parameters(list(model.values())), metrics
+        return ndarrays_to_parameters(list(model.values())), metrics
 
     def aggregate_evaluate(
-        self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: list[Any]
+        self, server_round: int, results: list[tuple[ClientProxy, Any]], failures: list[Any]
     ) -> tuple[float | None, Config]:
         read = [Reply({_id(proxy): r.num_examples}, {"loss": r.loss}) for proxy, r in results]
         sound = [results[position] for position in sound_evaluations(read)]

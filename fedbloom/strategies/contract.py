@@ -41,9 +41,9 @@ class Contract:
         for name, array in model.items():
             if array.dtype.kind not in "fiub":
                 raise ProtocolError(f"The array {name!r} holds {array.dtype}, not real numbers.")
-        gone = self.federation.ledger.roll_call(connected)
-        if gone and self.algorithm.rule != "fedavg":
-            self.federation.reset_clients(f"round {number}: the clients {gone} have left")
+        ledger = self.federation.ledger
+        ledger.size = len(ledger.weights.keys() | connected)
+        self._away = [*ledger.weights.keys() - connected] * 2  # a surer sign than a failed reply
         round_ = Round(self.federation, number, model, cohort, reducer_for(self.algorithm))
         self.round, config = round_, round_.config
         if self.algorithm.rule == "fedavg" and self._only_averages():  # as Flower's FedAvg sends
@@ -76,7 +76,7 @@ class Contract:
         for client, cause in round_.total.failures.items():
             _warn(f"Client {client} is left out of this round: {cause}")
         log(INFO, "Accepted %s of %s replies", len(round_.total.counts), len(round_.cohort))
-        return round_.close(), round_.total.counts
+        return round_.close(self._away), round_.total.counts
 
     def _commonest_layout(self, replies: Sequence[Reply], model: Model) -> Layout:
         floats = [array.dtype.kind == "f" for array in model.values()]

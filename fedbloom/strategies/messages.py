@@ -191,9 +191,10 @@ def refuse_flowers_ways(kind: type, own: Mapping[str, Any], settings: Mapping[st
     for name, instead in ((n, text) for names, text in _INSTEAD.items() for n in names.split()):
         # A fraction of 0, and the minimum of 0 that goes with it, say what is so anyway.
         usual = (_FLOWERS[name].default, settings.get(name, 0)) if name in _FLOWERS else ()
-        for value in (own.get(name), getattr(kind, name, None)):
+        added = (vars(base) for base in kind.__mro__ if base not in FedAvg.__mro__)
+        for value in (attributes.get(name) for attributes in (own, *added)):
             stock = name.endswith("_fn") and getattr(value, "__module__", "").startswith("flwr.")
-            if not stock and value not in (None, getattr(FedAvg, name, None), *usual):
+            if not stock and value not in (None, *usual):
                 cause = f"Flower's {name} would have no effect here"
                 raise SettingsError(f"{kind.__name__}: {cause}. Use {instead}.")
 
