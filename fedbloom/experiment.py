@@ -34,13 +34,11 @@ class Experiment:
         s = self.settings
         if s.tensorboard and not importlib.util.find_spec("tensorboard"):
             raise SettingsError("tensorboard needs its package: pip install tensorboard")
-            scored = (
-                s.patience and s.evaluate_every and (s.fraction_evaluate or self.workload.test_data)
+        scored = s.patience and (s.fraction_evaluate or self.workload.test_data)
+        if s.patience and not (scored and s.evaluate_every):
+            raise SettingsError(
+                "patience needs test data or fraction-evaluate, and evaluate-every."
             )
-            if s.patience and not scored:
-                raise SettingsError(
-                    "patience needs evaluate-every, and test data or fraction-evaluate."
-                )
         return self
 
     @cached_property

@@ -38,14 +38,10 @@ _NAMES: dict[str, Collection[str]] = {
     "feature_scaling": ("auto", "standard", "log", "none"),
     "decimal": ("", ".", ","),
 }
-_FOR_FILES = (
-    *("test-data", "test-fraction", "path-column", "label-column", "client-column"),
-    *("ignore-columns", "classes", "encoding", "decimal"),
-)
-_FOR_BUILT_IN = (
-    *("dataset", "model", "weights", "freeze", "image-size", "augment"),
-    *("partition", "feature-noise"),
-)
+READING = ("path-column", "label-column", "ignore-columns", "encoding", "decimal")  # of a CSV
+_FOR_FILES = ("test-data", "test-fraction", "client-column", "classes", *READING)
+_FOR_MODELS = ("model", "weights", "freeze")
+_FOR_BUILT_IN = ("dataset", "partition", "feature-noise", "image-size", "augment", *_FOR_MODELS)
 
 
 def _table(value: Any) -> Any:
@@ -148,9 +144,7 @@ class Settings(BaseModel):
 
     evaluate_every: int = _setting(1, "Rounds between evaluations; 0 is the last only.", ge=0)
     fraction_evaluate: Share = _setting(0.0, "Share of clients that evaluate on held-out examples.")
-    holdout: float = _setting(
-        0.2, "Share of its examples that a client then holds out.", gt=0, lt=1
-    )
+    holdout: float = _setting(0.2, "Share of its examples that a client holds out.", gt=0, lt=1)
     patience: int = _setting(0, "Stop after this many evaluations without gain; 0 is never.", ge=0)
     tensorboard: bool = _setting(False, "Also write TensorBoard events into the run folder.")
 

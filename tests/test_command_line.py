@@ -38,6 +38,8 @@ ROOT = Path(__file__).parents[1]
         ("--device gpu", "device cannot be 'gpu'"),
         ("--task nowhere:Task", "No module named 'nowhere'"),
         ("--algorithm-options tau=1", "unexpected keyword argument 'tau'"),
+        ("--patience 2 --evaluate-every 0", "patience needs"),
+        ("--patience 2 --task federations:Bowls --num-clients 2", "patience needs"),
         ("absent.toml", "Cannot read absent.toml"),
     ],
 )

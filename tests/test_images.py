@@ -13,7 +13,7 @@ from samples import KINDS, contents, image_folder, load, picture, table_rows, wr
 
 from fedbloom.data import pixels
 from fedbloom.errors import DataError
-from fedbloom.tasks.builtin_task import crop_and_flip
+from fedbloom.tasks.classification import crop_and_flip
 
 
 def test_a_folder_and_an_untidy_csv_train_to_the_same_model():

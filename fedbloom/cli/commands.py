@@ -1,12 +1,16 @@
-"""The parser of all commands, and `run`, `resume` and `new`."""
+"""The commands, but for `deploy`."""
 
 import argparse
+import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import fedbloom
-from fedbloom.cli import deploy, options, results
-from fedbloom.settings import Settings
+from fedbloom.cli import deploy, options
+from fedbloom.config import read_toml
+from fedbloom.errors import SettingsError
+from fedbloom.settings import Settings, by_name
 
 
 def parser() -> argparse.ArgumentParser:
@@ -24,7 +28,7 @@ def parser() -> argparse.ArgumentParser:
     options.add_engine(resume)
     options.add_settings(resume, without=("resume", "out"))
 
-    results.add_to(commands)
+    _add_for_results(commands)
 
     new = commands.add("new", _new, "Write a Flower app with a task to edit.", "DIR")
     new.add_argument("folder", metavar="DIR", type=Path)
@@ -55,3 +59,86 @@ def _new(args: argparse.Namespace) -> None:
 
     create(args.folder)
     print(f"Edit {args.folder / 'task.py'}, or run it now: flwr run {quoted(args.folder)} --stream")
+
+
+def _add_for_results(commands: options.Commands) -> None:
+    text = "Run algorithms over seeds, and tabulate them."
+    compare = commands.add("compare", _compare, text, "[CONFIG.toml] [options]")
+    compare.add_argument("config", nargs="?", type=Path, help="Settings, and a [compare] table.")
+    compare.add_argument("--algorithms", metavar="A,B", help="[fedavg,fedprox,scaffold,fednova]")
+    compare.add_argument("--seeds", metavar="0,1", help="[0,1,2]")
+    compare.add_argument("--sweep", action="append", metavar="NAME=A,B", help="May be repeated.")
+    compare.add_argument("--target", metavar="X", help="An accuracy to count rounds to, as 0.9.")
+    options.add_engine(compare)
+    options.add_settings(compare, without=("resume", "algorithm", "seed"))
+
+    plot = commands.add("plot", _plot, "Overlay the curves of runs.", "DIR [DIR ...] [--out FILE]")
+    plot.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="Runs or comparisons.")
+    plot.add_argument("--out", type=Path, default=Path("overlay.png"), metavar="FILE")
+
+    predict = commands.add("predict", _predict, "Classify new data.", "DIR DATA [options]")
+    predict.add_argument("folder", type=Path, metavar="DIR", help="A finished run's folder.")
+    predict.add_argument("data", type=Path, metavar="DATA", help="A CSV, a folder or an image.")
+    predict.add_argument("--best", action="store_true", help="Use best.pt, not model.pt.")
+    predict.add_argument("--out", type=Path, metavar="FILE", help="A new CSV; else it is printed.")
+
+
+def _compare(args: argparse.Namespace) -> None:
+    from fedbloom.comparison.plan import Plan
+
+    if args.config and not args.config.suffix and not args.config.exists():
+        raise SettingsError(f"{args.config} is no config file. Join a list with commas: A,B.")
+    file = read_toml(args.config) if args.config else {}
+    asked: dict[str, Any] = dict(file.pop("compare", {}))
+    for name in ("algorithms", "seeds"):
+        if (listed := getattr(args, name)) is not None:
+            asked[name] = options.items(listed)
+    sweeps = (sweep.partition("=") for sweep in args.sweep or ())
+    swept = by_name({name: options.items(values) for name, _, values in sweeps})
+    asked["sweep"] = by_name(asked.get("sweep", {})) | swept
+    plan = Plan.parse(asked | ({"target": args.target} if args.target else {}))
+    base = options.given(args, file)
+
+    from fedbloom.comparison.runner import compare
+    from fedbloom.runs.progress import Display
+    from fedbloom.simulation import Engine
+
+    with closing(Display()) as display:
+        compare(plan, base, Engine(args.engine, args.ray_address), display)
+
+
+def _plot(args: argparse.Namespace) -> None:
+    from fedbloom.runs import plots
+    from fedbloom.runs.folder import RunFolder
+
+    if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise SettingsError(f"--out must end in .png, .pdf or .svg, not {args.out.name!r}.")
+    runs = []
+    for folder in args.folders:
+        runs += RunFolder(folder).inner_runs() or [folder]
+    names = [run.resolve().name for run in runs]
+    names = names if len(set(names)) == len(names) else [str(run) for run in runs]
+    groups = {name: [RunFolder(run).history()] for name, run in zip(names, runs, strict=True)}
+    plots.overlay(args.out, groups, print)
+    print(args.out.absolute())
+
+
+def _predict(args: argparse.Namespace) -> None:
+    from fedbloom.prediction import predict
+    from fedbloom.runs.folder import csv_text, write_csv
+
+    if args.out and args.out.exists():
+        raise SettingsError(f"{args.out} exists already. Choose another --out.")
+    found = predict(args.folder, args.data, "best.pt" if args.best else "model.pt")
+    sure = [f"{value:.4f}" for value in found.probabilities.max(1)]
+    rows = [("input", "label", "probability"), *zip(found.inputs, found.labels, sure, strict=True)]
+    if args.out:
+        write_csv(args.out, rows)
+        return
+    try:
+        (text := csv_text(rows)).encode(sys.stdout.encoding)
+    except UnicodeError:
+        raise SettingsError(
+            f"The labels cannot be printed in {sys.stdout.encoding}: use --out."
+        ) from None
+    sys.stdout.write(text)

@@ -67,13 +67,9 @@ class TorchClient(NumPyClient):
         """The finished training, the number of examples, and their mean loss."""
         optimizer = self._optimizer(config)
         stream = self._batches(int(config.get("local-epochs", self.local_epochs)))
-        training = LocalTraining[FitReply](
-            self.model, optimizer, (parameters, config), self.context, rule
-        )
-        with training:
-            loss, unhooked = loop.train(
-                self.model, optimizer, stream, self.loss, self.max_grad_norm, training.plain
-            )
+        model, sent, bound = self.model, (parameters, config), self.max_grad_norm
+        with LocalTraining[FitReply](model, optimizer, sent, self.context, rule) as training:
+            loss, unhooked = loop.train(model, optimizer, stream, self.loss, bound, training.plain)
         training.rule.steps += unhooked
         return training, batches.count(self.train_data) if training.steps else 0, loss
 

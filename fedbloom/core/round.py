@@ -86,10 +86,8 @@ class Round:
         if secret or federation.quorum.reached(accepted, size, failures):
             model = self._step(self.layout)
         else:
-            federation.note(
-                f"round {self.number}: only {accepted} of {size} clients gave a usable reply, so "
-                "the model stays as it was."
-            )
+            cause = f"only {accepted} of {size} clients gave a usable reply"
+            federation.note(f"round {self.number}: {cause}, so the model stays as it was.")
         gone = self.algorithm.per_value and federation.ledger.miss([*failures, *away])
         if gone or LOST_STATE in failures.values():
             # All start afresh, since the server cannot take one client's state out of its sums.

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from fedbloom.core.wire import Vector
 
@@ -43,9 +44,7 @@ class Schema(BaseModel):
         if self.log:
             inputs = inputs.asinh()
         if inputs.shape[1:] != self.shape:
-            inputs = torch.nn.functional.interpolate(
-                inputs, self.shape[1:], mode="bilinear", antialias=True
-            )
+            inputs = interpolate(inputs, self.shape[1:], mode="bilinear", antialias=True)
             inputs = inputs.expand(-1, *self.shape).contiguous()
         if self.mean:
             mean, std = self._scaling.to(inputs)

@@ -89,9 +89,7 @@ def _serve(
         for command in (caddy, ["flwr", "run", str(scratch / "app"), "--stream"]):
             running.append(stack.enter_context(guarded(command, env, log)))
         listener({"note": f"The sites can connect to {server.address}."})
-        flower.follow(
-            scratch / "events", lambda: all(p.poll() is None for p in running), log, listener
-        )
+        flower.follow(scratch, running, log, listener)
 
 
 def _register(home: Path, env: Mapping[str, str], name: str) -> int:

@@ -3,11 +3,10 @@
 import importlib.util
 import json
 import os
-import subprocess
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from subprocess import Popen
 
 import psutil
 import torch
@@ -39,9 +38,7 @@ def run(folder: RunFolder, experiment: Experiment, listener: Listener, ray_addre
     with explained(SettingsError, "An object cannot be sent to Flower's workers", advice):
         things = dumps({"folder": folder, "objects": objects, "rule": experiment.method.rule})
     resources = _resources(experiment.settings, available)
-    attempt = partial(
-        _attempt, things, folder.path / "engine.log", listener, resources, ray_address
-    )
+    attempt = partial(_attempt, things, folder, listener, resources, ray_address)
     for restart in range(1, RESTARTS + 1):
         try:
             return attempt()
@@ -52,12 +49,12 @@ def run(folder: RunFolder, experiment: Experiment, listener: Listener, ray_addre
     return attempt()
 
 
-def follow(events: Path, alive: Callable[[], bool], log: Path, listener: Listener) -> None:
+def follow(scratch: Path, needed: list[Popen[bytes]], log: Path, listener: Listener) -> None:
     """Pass the ServerApp's events on until it ends, and raise what it raised."""
     server: list[int] = []
-    with events.open("rb") as file:
+    with (scratch / "events").open("rb") as file:
         while True:
-            running = alive() and all(map(psutil.pid_exists, server))
+            running = all(p.poll() is None for p in needed) and all(map(psutil.pid_exists, server))
             while (line := file.readline()).endswith(b"\n"):
                 event = json.loads(line)
                 if "error" in event:
@@ -72,8 +69,10 @@ def follow(events: Path, alive: Callable[[], bool], log: Path, listener: Listene
             time.sleep(0.05)
 
 
-def _attempt(things: bytes, log: Path, listener: Listener, resources: str, address: str) -> None:
-    scratch = superlink.new_scratch()
+def _attempt(
+    things: bytes, folder: RunFolder, tell: Listener, resources: str, address: str
+) -> None:
+    scratch, log = superlink.new_scratch(), folder.path / "engine.log"
     extra = handover.give(scratch, things)
     bundle.write_app(scratch / "app", {})
     command = ["flwr", "run", str(scratch / "app"), "--stream"]
@@ -82,8 +81,7 @@ def _attempt(things: bytes, log: Path, listener: Listener, resources: str, addre
         superlink.private(scratch, scratch / "superlink.log", extra, address) as link,
         guarded(command, link.env, log) as stream,
     ):
-        processes: list[subprocess.Popen[bytes]] = [link.process, stream]
-        follow(scratch / "events", lambda: all(p.poll() is None for p in processes), log, listener)
+        follow(scratch, [link.process, stream], log, tell)
 
 
 def _resources(settings: Settings, cluster_has: dict[str, float] | None) -> str:

@@ -13,15 +13,12 @@ from fedbloom import files
 from fedbloom.config import read_toml
 from fedbloom.errors import FedbloomError, RefusalError
 from fedbloom.jobs import Job
-from fedbloom.settings import DEFAULTS, SITES, Settings, by_name
+from fedbloom.settings import DEFAULTS, READING, SITES, Settings, by_name
 
 # What a site may set for itself, since it depends on its files and its machine.
-OWN_SETTINGS = (
-    *("path-column", "label-column", "ignore-columns", "encoding", "decimal"),
-    *("data-dir", "weights", "device", "threads"),
-)
+OWN_SETTINGS = (*READING, "data-dir", "weights", "device", "threads")
 # What decides which of a site's data is read. Only the site's own folder can say these.
-_READING = (*OWN_SETTINGS[:5], "client-column", "classes", "task")
+_READING = (*READING, "client-column", "classes", "task")
 
 
 class Site(BaseModel):

@@ -9,9 +9,8 @@ class Accountant:
         import dp_accounting as dp
 
         def event(multiplier: float, rounds: int) -> object:
-            sampled = dp.PoissonSampledDpEvent(
-                settings.fraction_train, dp.GaussianDpEvent(multiplier)
-            )
+            noise = dp.GaussianDpEvent(multiplier)
+            sampled = dp.PoissonSampledDpEvent(settings.fraction_train, noise)
             return dp.SelfComposedDpEvent(sampled, rounds)
 
         self._delta, self._compute = settings.dp_delta, dp.rdp.compute_epsilon

@@ -26,22 +26,12 @@ class FixedPoint:
         self, shapes: Shapes, model: Model, layout: Layout, s: Settings, weight: float, steps: int
     ) -> None:
         scales: dict[str, Vector | float] = dict.fromkeys(shapes, 1.0)
-        # Counters grow with the steps, and so does FedNova's work; statistics have their own scale.
-        scales["buffers"] = flatten(
-            [
-                np.maximum(1, np.nan_to_num(abs(a), posinf=0))
-                if a.dtype.kind == "f"
-                else np.full(a.shape, steps)
-                for a in layout.buffers(model)
-            ]
-        )
+        scales["buffers"] = flatten([_scale(array, steps) for array in layout.buffers(model)])
         scales["work"] = steps * s.learning_rate / (1 - s.momentum)
         bound = weight * (s.dp_clip_norm or s.secure_range)
         # The largest magnitude of each value: a power of two, which divides without rounding.
-        self.limits = {
-            name: np.broadcast_to(2 ** np.ceil(np.log2(bound * scales[name])), shapes[name])
-            for name in sorted(shapes)
-        }
+        powers = {name: 2 ** np.ceil(np.log2(bound * scales[name])) for name in sorted(shapes)}
+        self.limits = {name: np.broadcast_to(power, shapes[name]) for name, power in powers.items()}
 
     def __call__(self, reply: Reply) -> Reply:
         """Without parts, the node adds zeros."""
@@ -58,9 +48,13 @@ class FixedPoint:
         high, low = np.split(total, 2)
         ends = np.cumsum([limit.size for limit in self.limits.values()])
         pieces = np.split((high + low / LIMIT) / LIMIT, ends[:-1])
-        return {
-            n: piece * limit for (n, limit), piece in zip(self.limits.items(), pieces, strict=True)
-        }
+        return {n: p * self.limits[n] for n, p in zip(self.limits, pieces, strict=True)}
+
+
+def _scale(buffer: Vector, steps: int) -> Vector:
+    """Counters grow with the steps, as FedNova's work does. Statistics have their own scale."""
+    own = np.maximum(1, np.nan_to_num(abs(buffer), posinf=0)) if buffer.dtype.kind == "f" else steps
+    return np.broadcast_to(own, buffer.shape)
 
 
 def to_digits(values: Vector) -> Vector:

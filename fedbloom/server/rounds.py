@@ -29,7 +29,7 @@ def simulated(folder: RunFolder, experiment: Experiment, grid: Grid, listener: L
 
 def at_sites(folder: RunFolder, grid: Grid, listener: Listener, ids: Mapping[str, int]) -> None:
     with folder.locked("writer", patience=10):
-        nodes = sites.Sites(grid, folder, ids, lambda text: listener({"note": text}))
+        nodes = sites.Sites(grid, folder, ids, listener)
         if agreement := sites.agreed(folder):
             experiment = agreement.experiment(nodes.settings)
         else:

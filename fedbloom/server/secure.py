@@ -80,13 +80,8 @@ class _Attempt:
 
     def configure_fit(self, *_: object) -> list[tuple[Any, FitIns]]:
         model = ndarrays_to_parameters([self.packed])
-        return [
-            (
-                SimpleNamespace(node_id=node),
-                FitIns(model, self.config | {jobs.KEY: jobs.encode(job)}),
-            )
-            for node, job in self.present.items()
-        ]
+        told = {n: self.config | {jobs.KEY: jobs.encode(job)} for n, job in self.present.items()}
+        return [(SimpleNamespace(node_id=n), FitIns(model, config)) for n, config in told.items()]
 
     def send_and_receive(self, messages: list[Message], timeout: object) -> list[Message]:
         stage, self.stage = self.stage, self.stage + 1

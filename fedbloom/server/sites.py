@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -20,6 +20,7 @@ from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
 from fedbloom.privacy import masks
 from fedbloom.runs.folder import RunFolder
+from fedbloom.runs.progress import Listener
 from fedbloom.server import secure
 from fedbloom.server.nodes import Nodes, Work
 from fedbloom.settings import SITES, Settings
@@ -56,17 +57,12 @@ class Sites(Nodes):
     expiry = 120.0  # a site ends its process at the round-timeout
 
     def __init__(
-        self,
-        grid: Grid,
-        folder: RunFolder,
-        node_ids: Mapping[str, int],
-        note: Callable[[str], None],
+        self, grid: Grid, folder: RunFolder, ids: Mapping[str, int], tell: Listener
     ) -> None:
         agreement = agreed(folder)
-        super().__init__(
-            grid, folder.settings(), agreement.run if agreement else secrets.token_hex(8)
-        )
-        self.names, self.node_ids, self.note = list(node_ids), list(node_ids.values()), note
+        run = agreement.run if agreement else secrets.token_hex(8)
+        super().__init__(grid, folder.settings(), run)
+        self.names, self.node_ids, self.listener = list(ids), list(ids.values()), tell
         self.schema = agreement.data if agreement else None
         if agreement and list(agreement.sizes) != self.names:
             raise SettingsError(f"The run began with the sites {list(agreement.sizes)}.")
@@ -81,9 +77,7 @@ class Sites(Nodes):
     def negotiate(self) -> tuple[Agreement, Experiment]:
         s = self.settings
         self.wait_for(list(range(len(self.names))), len(self.names))
-        held = {
-            n: consensus.Holdings.model_validate(r.notes) for n, r in self._all("survey").items()
-        }
+        held = {name: consensus.Holdings(**r.notes) for name, r in self._all("survey").items()}
         if not s.task:
             self.schema = consensus.agree(held, s)
             if not self.schema.images:
@@ -119,7 +113,7 @@ class Sites(Nodes):
             if time.monotonic() > deadline:
                 raise QuorumError(f"After node-timeout, still missing: {missing}.")
             if missing != told:
-                self.note(f"Waiting for {(told := missing)}.")
+                self.listener({"note": f"Waiting for {(told := missing)}."})
             time.sleep(0.5)
 
     def name(self, client: int) -> str:

@@ -35,9 +35,8 @@ def read(
 ) -> tuple[Holdings, Examples]:
     """The examples at `source`: as `schema` has them, or as they come while there is none."""
     problems = Problems()
-    listing, apart = own.read(
-        source, settings, problems, schema.features if schema and test else None
-    )
+    chosen = schema.features if schema and test else None  # by the server, for its own file
+    listing, apart = own.read(source, settings, problems, chosen)
     listing = apart if test and apart else listing
     given = tuple(map(labels.clean, settings.classes))
     if schema:
@@ -81,14 +80,12 @@ def agree(sites: Mapping[str, Holdings], settings: Settings) -> Schema:
     spellings: dict[str, str] = {}
     for name in named:
         if (other := spellings.setdefault(labels.loosely(name), name)) != name:
-            raise DataError(
-                f"The sites have both {other!r} and {name!r}. Mend one, or set classes."
-            )
+            raise DataError(f"The sites have {other!r} and {name!r}. Mend one, or set classes.")
     classes = tuple(map(labels.clean, settings.classes)) or named
     if len(classes) < 2:
         raise DataError(f"The sites have only the classes {classes}; they need two or more.")
     schema = Schema(
-        classes=classes, shape=sample.shape, features=sample.features, clients=tuple(sites)
+        classes=classes, shape=sample.shape, features=sample.features, clients=(*sites,)
     )
     if not schema.images:
         return schema
@@ -107,10 +104,8 @@ def task_at_site(settings: Settings, schema: Schema | None, data: str) -> Task:
         return task
     assert schema is not None
     _, examples = read(data, settings, schema)
-    everything, nothing = np.arange(len(examples)), examples.take(np.arange(0))
-    return Classification(
-        settings, Data(schema, examples, nothing), [everything] * settings.num_clients
-    )
+    own_data = Data(schema, examples, examples.take(np.arange(0)))
+    return Classification(settings, own_data, [np.arange(len(examples))] * settings.num_clients)
 
 
 def task_at_server(settings: Settings, schema: Schema | None) -> Task:

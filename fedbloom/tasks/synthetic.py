@@ -10,7 +10,7 @@ from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import SettingsError
 from fedbloom.settings import Settings
 from fedbloom.tasks.batches import Resident
-from fedbloom.tasks.builtin_task import BuiltInTask
+from fedbloom.tasks.classification import BuiltInTask
 from fedbloom.tasks.survey import PLOTTED_CLIENTS, Survey
 
 _FEATURES, _CLASSES, _TEST_CLIENTS = 60, 10, 100
