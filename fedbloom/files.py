@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,10 +15,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     try:
         with draft.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+        sync(draft)
         draft.replace(path)
-        _sync_folder(path.parent)
+        sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -32,18 +31,13 @@ def reading(path: Path, advice: str = "Restore it from a copy.") -> AbstractCont
     return explained(RunFolderError, f"{path} is missing or damaged", advice)
 
 
-def make_folder(path: Path) -> None:
-    if not path.is_dir():
-        make_folder(path.parent)
-        path.mkdir(exist_ok=True)
-        _sync_folder(path.parent)
-
-
-def _sync_folder(path: Path) -> None:
-    """A new name is safe only once its folder is. Windows and some network disks cannot do this."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
+def sync(*paths: Path) -> None:
+    """Wait until they are on the disk. A new name is safe only once its folder is."""
+    for path in paths:
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+            continue
+        with suppress(OSError), ExitStack() as stack:  # Windows cannot sync a folder
+            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

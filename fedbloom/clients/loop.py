@@ -34,10 +34,10 @@ def train(
     kernel = dense.Steps.fitting(model, optimizer, loss_fn, max_grad_norm) if plain else None
     losses, sizes = [], []
     for batch in batches:
-        inputs, targets = to_device(batch, device)
-        if kernel and kernel.takes(inputs, targets):
-            kernel.step(inputs, targets)
+        if kernel and kernel.takes(batch[1]):
+            kernel.step(*batch)
             continue
+        inputs, targets = to_device(batch, device)
         for norm in norms:  # one example has no statistics of its own: use the running ones
             norm.training = len(targets) > 1
         for parameter in parameters:

@@ -58,9 +58,14 @@ class DiskStore:
     def save(self, version: int, state: Mapping[str, Any], keep: int) -> None:
         if self.abandoned and self.abandoned.is_set():
             return
-        files.make_folder(self.folder)
-        for path in self.folder.glob("*.npz*"):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in self.folder.glob("*.npz"):
             if path.stem != str(keep):
                 path.unlink(missing_ok=True)
-        with files.replacing(self.folder / f"{version}.npz") as file:
-            np.savez(file, **state)
+        # No rename is needed: the server names this version only after the reply has arrived.
+        np.savez(self.folder / f"{version}.npz", **state)
+
+    def sync(self, version: int) -> None:
+        """Make it safe from a power cut, as it must be before the reply leaves."""
+        if (path := self.folder / f"{version}.npz").exists():
+            files.sync(path, *path.parents[:3])

@@ -36,6 +36,7 @@ class Steps:
         hooks = [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
         fits = (
             [type(layer) for layer in layers] == stack
+            and group["params"][0].is_cpu
             and loss is nn.functional.cross_entropy
             and (type(optimizer), len(hooks), others)
             == (torch.optim.SGD, 1, [])  # the hook is ours
@@ -45,9 +46,9 @@ class Steps:
         )
         return cls(group, max_grad_norm) if fits else None
 
-    def takes(self, inputs: Any, targets: Tensor) -> bool:
-        """A small batch on a CPU, with class numbers of which none is to be ignored."""
-        labels = targets.is_cpu and (targets.dtype, targets.ndim) == (torch.int64, 1)
+    def takes(self, targets: Tensor) -> bool:
+        """A small batch, with class numbers of which none is to be ignored."""
+        labels = (targets.dtype, targets.ndim) == (torch.int64, 1)
         return labels and len(targets) <= _LARGEST_BATCH and min(targets.tolist()) >= 0
 
     @torch.inference_mode()

@@ -9,10 +9,11 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 def plain_layers(model: nn.Module) -> list[Any]:
     """A Sequential's layers, if it calls them in turn and nobody watches or changes that."""
-    for module in model.modules():
+    layers = list(model) if type(model) is nn.Sequential else []
+    for module in [model, *layers]:
         odd_flatten = type(module) is nn.Flatten and (module.start_dim, module.end_dim) != (1, -1)
         if odd_flatten or "forward" in vars(module) or any(vars(module)[name] for name in _HOOKS):
             return []
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()):
-        return []
-    return list(model) if type(model) is nn.Sequential else []
+    tensors = (p for layer in layers for p in layer._parameters.values() if p is not None)
+    hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in tensors)
+    return [] if hooked else layers

@@ -4,6 +4,7 @@ import bdb
 import errno
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,18 @@ class Host:
             total.parts = tally.sums | {"each": np.array(each)}
             return total
         self.workload.warm_up()  # not at the cost of a client's round-timeout
-        for reply in self._each(self._train):
-            if len(job.clients) == 1 and not job.masked:  # half the bytes of a float64 sum
-                return reply
-            parts.add(reply.parts, wire.weight(sum(reply.counts.values()), self.settings.weighting))
+        alone, syncing = len(job.clients) == 1 and not job.masked, []
+        with ThreadPoolExecutor(4) as disk:  # the next client trains meanwhile
+            for reply in self._each(self._train):
+                ((client, count),) = reply.counts.items()
+                if (folder := self.states / str(client)).exists():
+                    syncing.append(disk.submit(DiskStore(folder).sync, job.config[wire.STATE_TO]))
+                if alone:  # half the bytes of a float64 sum
+                    parts.parts = reply.parts
+                else:
+                    parts.add(reply.parts, wire.weight(count, self.settings.weighting))
+        for future in syncing:
+            future.result()
         total.parts = parts.parts
         # A node with nothing to add leaves, so that the threshold counts real contributions.
         if job.masked and (total.parts or job.adds_zeros):

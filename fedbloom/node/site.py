@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from fedbloom import files
 from fedbloom.config import read_toml
 from fedbloom.errors import FedbloomError, RefusalError
 from fedbloom.jobs import Job
@@ -55,7 +54,7 @@ class Site(BaseModel):
     def folder(self, job: Job) -> Path:
         if not re.fullmatch(r"[0-9a-f]{16}", job.folder):
             raise RefusalError("This node is a site, but the run is a simulation.")
-        files.make_folder(folder := self.state / job.folder)
+        (folder := self.state / job.folder).mkdir(parents=True, exist_ok=True)
         return folder
 
     def redact(self, error: BaseException) -> str:

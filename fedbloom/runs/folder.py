@@ -72,7 +72,8 @@ class RunFolder:
             cls.check_unused(settings)
             try:
                 path.mkdir(parents=True, exist_ok=bool(settings.out))
-                files.make_folder(path / "checkpoint")
+                (path / "checkpoint").mkdir(exist_ok=True)
+                files.sync(path.parent)
             except OSError as error:
                 if isinstance(error, FileExistsError) and not settings.out and path.is_dir():
                     continue
