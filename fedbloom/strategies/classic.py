@@ -51,7 +51,8 @@ class FedAvg(FlowerFedAvg):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         needed, timeout = self.min_available_clients, self.server.node_timeout
-        if not client_manager.wait_for(needed, int(timeout)):
+        few = client_manager.num_available() < needed  # unlike `wait_for`, this looks for nodes
+        if few and not client_manager.wait_for(needed, int(timeout)):
             raise QuorumError(
                 f"After {timeout:g} s only {client_manager.num_available()} of the {needed} "
                 f"clients needed are connected: {sorted(client_manager.all())}."
