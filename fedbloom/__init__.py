@@ -12,8 +12,13 @@ __all__ = ["Result", "Task", "load_model", "predict", "simulate"]
 __version__ = "0.2.0"
 
 # Loaded on first use, so that `import fedbloom` does not import torch.
-_HOMES = {"Task": "tasks.task", "load_model": "prediction", "predict": "prediction"}
-_HOMES |= {"Result": "simulation", "simulate": "simulation"}
+_HOMES = {
+    "Result": "simulation",
+    "Task": "tasks.task",
+    "simulate": "simulation",
+    "load_model": "prediction",
+    "predict": "prediction",
+}
 
 
 def __getattr__(name: str) -> Any:

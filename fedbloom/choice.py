@@ -33,11 +33,12 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
         if found is kind:
             algorithm, chosen = _constructed(kind, options, chosen, shared)
         else:
-            algorithm = _copied(found, options, chosen)
+            arguments = _arguments(found)
+            algorithm = _copied(found, chosen | arguments, options, chosen)
     refuse_flowers_ways(kind, vars(algorithm), values)
     own = {k: v for k in shared if (v := chosen.get(k, getattr(algorithm, k))) is not None}
     if found is not kind and "algorithm" in settings.objects:  # so that config.toml can repeat it
-        own["algorithm_options"] = {k: v for k, v in _arguments(found).items() if k not in shared}
+        own["algorithm_options"] = {k: v for k, v in arguments.items() if k not in shared}
     unset = {name: usual for name, usual in UNDECLARED.items() if settings.values()[name] == "auto"}
     return algorithm, settings.replace(**unset | by_name(own))
 
@@ -57,9 +58,10 @@ def _constructed(
     return algorithm, chosen | {k: v for k, v in named.items() if v is not None}
 
 
-def _copied(given: Algorithm, options: dict[str, Any], chosen: dict[str, Any]) -> Algorithm:
+def _copied(
+    given: Algorithm, own: dict[str, Any], options: dict[str, Any], chosen: dict[str, Any]
+) -> Algorithm:
     """A run works on a copy, so that the same object starts each run alike."""
-    own = chosen | _arguments(given)
     if odd := [f"{k} = {v!r}" for k, v in (options | chosen).items() if v != own.get(k)]:
         raise SettingsError(f"This run has {odd[0]}, but its algorithm has not. Make them agree.")
     vars(algorithm := copy.deepcopy(given)).update(chosen)

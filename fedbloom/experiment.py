@@ -26,14 +26,13 @@ class Experiment:
     @classmethod
     def tried(cls, settings: Settings) -> "Experiment":
         """For a simulation's server: with all checked that can be before round 1."""
+        check_installed(settings)
         experiment = cls(settings).checked()
         experiment.trial_loss = trial(experiment.workload)
         return experiment
 
     def checked(self) -> "Experiment":
         s = self.settings
-        if s.tensorboard and not importlib.util.find_spec("tensorboard"):
-            raise SettingsError("tensorboard needs its package: pip install tensorboard")
         scored = s.patience and (s.fraction_evaluate or self.workload.test_data)
         if s.patience and not (scored and s.evaluate_every):
             raise SettingsError(
@@ -50,4 +49,10 @@ class Experiment:
         things += [getattr(thing, "func", thing) for thing in things]  # it may be a `partial`
         modules = [getattr(s, name).partition(":")[0] for name in own]
         code = sources.checksums(modules, [*things, self.method.rule, *workload.model.modules()])
-        return {"data": workload.survey.checksum, "model": workload.model_checksum(), **code}
+        return workload.checksums() | code
+
+
+def check_installed(settings: Settings) -> None:
+    """On the server's machine."""
+    if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise SettingsError("tensorboard needs the package of that name: pip install tensorboard")

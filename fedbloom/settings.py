@@ -85,10 +85,16 @@ class Settings(BaseModel):
     )
 
     algorithm: str = _setting("fedavg", f"{', '.join(ALGORITHMS)}, or module:attr.")
-    algorithm_options: Options = _setting("", "For your own algorithm, as in 'beta = 0.9, k = 2'.")
+    algorithm_options: Options = _setting(
+        "", "Keyword arguments for your own algorithm, as in 'beta1 = 0.9, tau = 0.001'."
+    )
     proximal_mu: NonNegativeFloat | Auto = _setting("auto", "FedProx's mu, usually 0.01.")
-    server_learning_rate: PositiveFloat | Auto = _setting("auto", "Scales its step; usually 1.")
-    server_momentum: Momentum | Auto = _setting("auto", "Of the server's step, usually 0.")
+    server_learning_rate: PositiveFloat | Auto = _setting(
+        "auto", "Scales the server's step. auto is the algorithm's own, usually 1."
+    )
+    server_momentum: Momentum | Auto = _setting(
+        "auto", "Momentum of the server's step. auto is the algorithm's own, usually 0."
+    )
     weighting: str = _setting("auto", "A client's weight: examples, as is usual, or uniform.")
 
     dataset: str = _setting(
@@ -97,7 +103,9 @@ class Settings(BaseModel):
     synthetic_alpha: float = _setting(1.0, "For synthetic: the variance a, of the models.", ge=0)
     synthetic_beta: float = _setting(1.0, "For synthetic: the variance b, of the features.", ge=0)
     test_data: str = _setting("", "The path of your test set.")
-    test_fraction: float = _setting(0.2, "Of each class, if your data has no test set.", ge=0, lt=1)
+    test_fraction: float = _setting(
+        0.2, "Share of each class that is held out if your data has no test set.", ge=0, lt=1
+    )
     data_dir: str = _setting("~/.cache/fedbloom", "Where downloads and decoded images are kept.")
     path_column: str = _setting("", "The column of image paths, if it has no usual name.")
     label_column: str = _setting("", "The column of labels, if it has no usual name.")
@@ -144,7 +152,9 @@ class Settings(BaseModel):
 
     evaluate_every: int = _setting(1, "Rounds between evaluations; 0 is the last only.", ge=0)
     fraction_evaluate: Share = _setting(0.0, "Share of clients that evaluate on held-out examples.")
-    holdout: float = _setting(0.2, "Share of its examples that a client holds out.", gt=0, lt=1)
+    holdout: float = _setting(
+        0.2, "Share of its examples that a client holds out for fraction-evaluate.", gt=0, lt=1
+    )
     patience: int = _setting(0, "Stop after this many evaluations without gain; 0 is never.", ge=0)
     tensorboard: bool = _setting(False, "Also write TensorBoard events into the run folder.")
 
@@ -204,7 +214,10 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _keeps_the_guarantee(self) -> Self:
         if bool(self.dp_noise_multiplier) + bool(self.dp_epsilon) != self.private:
-            raise ValueError("DP needs dp-clip-norm, and either dp-noise-multiplier or dp-epsilon.")
+            raise ValueError(
+                "Differential privacy needs dp-clip-norm, and either dp-noise-multiplier or "
+                "dp-epsilon."
+            )
         voiding = {
             "fraction-evaluate publishes clients' metrics without noise": self.fraction_evaluate,
             "stragglers makes one client's work depend on the others": self.stragglers,

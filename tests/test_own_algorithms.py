@@ -7,6 +7,7 @@ import threading
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -123,7 +124,7 @@ def test_updates_come_in_the_clients_order_with_their_weights():
 
 
 class Alone(FedAvg):
-    excludes = {"stragglers": "it needs whole epochs"}
+    excludes: ClassVar = {"stragglers": "it needs whole epochs"}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from samples import table_rows, write
 
 from fedbloom import simulate, simulation
 from fedbloom.errors import FedbloomError, RunFolderError, SettingsError
+from fedbloom.experiment import Experiment
 from fedbloom.runs.folder import RunFolder
 
 RICH = {"fraction_train": 0.6, "num_clients": 5, "server_momentum": 0.5, "stragglers": 0.4}
@@ -122,6 +123,16 @@ def test_a_tasks_changed_data_is_refused():
     folder, Shifted.shift = quick(Shifted).folder, 1
     with pytest.raises(RunFolderError, match="The data is not what"):
         resume(folder, Shifted, rounds=3)
+
+
+def test_data_that_changes_before_an_engine_restarts_is_refused():
+    rows = [["length", "mass", "label"], *table_rows()]
+    folder = RunFolder(quick(None, dataset=write("t.csv", rows)).folder)
+    rows[5][0] = "1.11"
+    write("t.csv", rows)
+    reloaded = Experiment.tried(folder.settings())  # as a restarted ServerApp does
+    with pytest.raises(RunFolderError, match="The data is not what"):
+        simulation.Engine("local").run(folder, reloaded, print)
 
 
 def from_the_future(path):

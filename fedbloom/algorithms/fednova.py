@@ -1,5 +1,7 @@
 """FedNova, normalised averaging (Wang et al., NeurIPS 2020)."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from fedbloom.algorithms.rule import LocalRule
@@ -48,7 +50,9 @@ class FedNova(Algorithm):
 
     rule = "fednova"
     per_array = ("work",)
-    excludes = {"dp-clip-norm": "its clients send more than one clipped update: their work too"}
+    excludes: ClassVar = {
+        "dp-clip-norm": "its clients send more than one clipped update: their work too"
+    }
 
     def server_step(self, mean: Mean) -> Vector:
         return mean["work"] * mean.update

@@ -69,10 +69,12 @@ class LocalRule:
 
     def gradients(self) -> "list[torch.Tensor]":
         """The parameters' gradients, to change in place. One that took no part gets zeros."""
+        import torch
+
         gradients = []
         for parameter in self.parameters:
             if parameter.grad is None:
-                parameter.grad = parameter.detach().clone().zero_()
+                parameter.grad = torch.zeros_like(parameter)
             elif parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
             gradients.append(parameter.grad)

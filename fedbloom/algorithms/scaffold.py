@@ -1,5 +1,7 @@
 """SCAFFOLD, stochastic controlled averaging (Karimireddy et al., ICML 2020)."""
 
+from typing import ClassVar
+
 from fedbloom.algorithms.rule import LocalRule
 from fedbloom.core.algorithm import Algorithm, Mean
 from fedbloom.core.wire import Vector
@@ -15,8 +17,10 @@ class ControlVariate(LocalRule):
     name = "scaffold"
 
     def begin(self) -> None:
+        import torch
+
         self.correction = self.unflatten(self.received("control") - self.recall("control"))
-        self.gradient_sum = [y.detach().clone().zero_() for y in self.parameters]
+        self.gradient_sum = [torch.zeros_like(y) for y in self.parameters]
 
     def before_step(self) -> None:
         import torch
@@ -39,7 +43,9 @@ class Scaffold(Algorithm):
 
     rule = "scaffold"
     per_value = ("control",)
-    excludes = {"dp-clip-norm": "its clients send more than one clipped update: c_i's change too"}
+    excludes: ClassVar = {
+        "dp-clip-norm": "its clients send more than one clipped update: c_i's change too"
+    }
 
     def instructions(self) -> dict[str, Vector]:
         total = self.state.get("control-sum")

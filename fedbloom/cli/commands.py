@@ -67,7 +67,9 @@ def _add_for_results(commands: options.Commands) -> None:
     compare.add_argument("config", nargs="?", type=Path, help="Settings, and a [compare] table.")
     compare.add_argument("--algorithms", metavar="A,B", help="[fedavg,fedprox,scaffold,fednova]")
     compare.add_argument("--seeds", metavar="0,1", help="[0,1,2]")
-    compare.add_argument("--sweep", action="append", metavar="NAME=A,B", help="May be repeated.")
+    compare.add_argument(
+        "--sweep", action="append", metavar="NAME=A,B", help="A setting's values; may be repeated."
+    )
     compare.add_argument("--target", metavar="X", help="An accuracy to count rounds to, as 0.9.")
     options.add_engine(compare)
     options.add_settings(compare, without=("resume", "algorithm", "seed"))

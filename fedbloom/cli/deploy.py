@@ -26,7 +26,9 @@ def add_to(parent: options.Commands) -> None:
     init.add_argument("--host", required=True, help="The server's name or address, for the sites.")
     init.add_argument("--port", type=int, default=9443, help="[9443]")
     init.add_argument("--sites", required=True, metavar="A,B", help="Names, each maybe NAME=DATA.")
-    init.add_argument("--own-keys", default="", metavar="A,B", help="Sites that make their own.")
+    init.add_argument(
+        "--own-keys", default="", metavar="A,B", help="Sites that make their own key."
+    )
     init.add_argument("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
     add("key", _key, "Make a site's key, in its folder.")
     add("check", _check, "Test a site's data, versions and connection.")

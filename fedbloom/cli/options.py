@@ -56,10 +56,18 @@ def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ("r
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:
-    text = "local: this process, on one core. flower: Flower's engine, on all. [local]"
-    parser.add_argument("--engine", default="local", metavar="X", help=text)
-    text = "Use Flower's engine on this cluster."
-    parser.add_argument("--ray-address", default="", metavar="HOST:PORT", help=text)
+    parser.add_argument(
+        "--engine",
+        default="local",
+        metavar="X",
+        help="local: this process, on one core. flower: Flower's engine, on all. [local]",
+    )
+    parser.add_argument(
+        "--ray-address",
+        default="",
+        metavar="HOST:PORT",
+        help="Use Flower's engine on this cluster.",
+    )
 
 
 def given(args: argparse.Namespace, file: dict[str, Any] | None = None) -> dict[str, Any]:

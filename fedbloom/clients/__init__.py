@@ -4,5 +4,11 @@ from fedbloom.algorithms.rule import LocalRule
 from fedbloom.clients.client import FedNovaClient, FedProxClient, ScaffoldClient, TorchClient
 from fedbloom.clients.hook import local_training
 
-__all__ = ["FedNovaClient", "FedProxClient", "ScaffoldClient", "TorchClient"]
-__all__ += ["LocalRule", "local_training"]
+__all__ = [
+    "FedNovaClient",
+    "FedProxClient",
+    "LocalRule",
+    "ScaffoldClient",
+    "TorchClient",
+    "local_training",
+]

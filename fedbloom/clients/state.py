@@ -66,6 +66,6 @@ class DiskStore:
         np.savez(self.folder / f"{version}.npz", **state)
 
     def sync(self, version: int) -> None:
-        """Make it safe from a power cut, as it must be before the reply leaves."""
+        """Make it safe from a power cut before the reply leaves. Sync the folders above too."""
         if (path := self.folder / f"{version}.npz").exists():
-            files.sync(path, *path.parents[:3])
+            files.sync(path, self.folder)

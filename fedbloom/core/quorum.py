@@ -30,8 +30,10 @@ class Quorum:
         if set(causes.values()) == {NOT_FINITE}:
             self.failure = DivergedError("The run diverged: clients' updates hold NaN or infinity.")
         else:
-            firsts = [*{cause: client for client, cause in reversed([*causes.items()])}.items()]
-            told = "".join(f" Client {c}: {cause.rstrip('.')}." for cause, c in firsts[:3])
+            examples = {cause: client for client, cause in reversed(list(causes.items()))}
+            told = "".join(
+                f" Client {c}: {cause.rstrip('.')}." for cause, c in list(examples.items())[:3]
+            )
             self.failure = QuorumError(
                 f"{self.misses} round(s) in a row had too few usable replies: {accepted} of "
                 f"{cohort} in the last, where {self.needed(cohort)} are needed.{told}"

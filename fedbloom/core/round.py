@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,15 @@ from fedbloom.core.layout import Layout
 from fedbloom.core.ledger import Ledger
 from fedbloom.core.quorum import Quorum
 from fedbloom.core.reducers import Sum
-from fedbloom.core.replies import LOST_STATE, NO_EXAMPLES, BadReplyError, Reply, check, part_shapes
+from fedbloom.core.replies import (
+    LOST_STATE,
+    NO_EXAMPLES,
+    BadReplyError,
+    Reply,
+    Shapes,
+    check,
+    part_shapes,
+)
 from fedbloom.core.wire import Config, Model, Vector
 from fedbloom.errors import DivergedError, ProtocolError
 
@@ -43,8 +52,11 @@ class Round:
         # Random, so that a second attempt at a round can never be mistaken for the first.
         self.version = 1 + secrets.randbits(52)
         self.algorithm.population = federation.ledger.population
-        self.config: Config = {wire.RULE: self.algorithm.rule, wire.STATE_TO: self.version}
-        self.config[wire.WEIGHTING] = self.algorithm.weighting
+        self.config: Config = {
+            wire.RULE: self.algorithm.rule,
+            wire.WEIGHTING: self.algorithm.weighting,
+            wire.STATE_TO: self.version,
+        }
         floats = {array.dtype for array in model.values() if array.dtype.kind == "f"}
         for name, value in self.algorithm.instructions().items():
             if isinstance(value, np.ndarray):
@@ -53,13 +65,18 @@ class Round:
             else:
                 self.config[name] = value.item() if isinstance(value, np.generic) else value
 
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Of a reply's parts. A user's app settles `layout` before this is first read."""
+        return part_shapes(self.algorithm, self.model, self.layout)
+
     def state_from(self, client: int) -> int:
         return self.federation.ledger.versions.get(client, 0)
 
     def add(self, reply: Reply, clients: Collection[int]) -> None:
         """Take the reply that was asked of these clients, or leave them out."""
         try:
-            check(reply, clients, part_shapes(self.algorithm, self.model, self.layout))
+            check(reply, clients, self.shapes)
         except BadReplyError as reason:
             self.leave_out(clients, str(reason))
             return
@@ -84,7 +101,7 @@ class Round:
             federation.quorum.reached(size if accepted else 0, size, failures)
         model = None
         if secret or federation.quorum.reached(accepted, size, failures):
-            model = self._step(self.layout)
+            model = self._step()
         else:
             cause = f"only {accepted} of {size} clients gave a usable reply"
             federation.note(f"round {self.number}: {cause}, so the model stays as it was.")
@@ -97,8 +114,9 @@ class Round:
             self.algorithm.forget_clients()
         return model
 
-    def _step(self, layout: Layout) -> dict[str, Vector]:
+    def _step(self) -> dict[str, Vector]:
         federation, algorithm, ledger = self.federation, self.algorithm, self.federation.ledger
+        layout = self.layout
         remembers = algorithm.state or federation.velocity is not None
         if remembers and federation.layout.roles and federation.layout != layout:
             raise ProtocolError(

@@ -17,12 +17,18 @@ def splits(root: Path) -> tuple[Path, Path | None]:
     """The folder of the training images, and that of the test images if there is one."""
     inside = [path for path in _visible(root) if path.is_dir()]
     train, test, validation = (
-        [p for p in inside if re.search(rf"(^|[\W_])({words})(set|data)?($|[\W_])", p.name.lower())]
+        [
+            path
+            for path in inside
+            if re.search(rf"(^|[\W_])({words})(set|data)?($|[\W_])", path.name.lower())
+        ]
         for words in ("train(ing)?", "test(ing)?|eval", "val|valid(ation)?")
     )
     if not any(path.is_dir() for folder in train for path in _visible(folder)):
         return root, None  # "train" may be a class
-    if others := [p.name for p in inside if p not in {train[0], *test[:1], *validation[:1]}]:
+    if others := [
+        path.name for path in inside if path not in {train[0], *test[:1], *validation[:1]}
+    ]:
         raise DataError(
             f"{root} has {others[0]!r} beside {train[0].name!r}. Give the folders that are meant "
             "as dataset and test-data."

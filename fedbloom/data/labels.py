@@ -88,6 +88,7 @@ def number(listing: Listing, classes: Sequence[str], lacks: str, problems: Probl
     numbers = np.array([known[text] for text in listing.labels], np.int64)
     for i in np.flatnonzero(numbers < 0).tolist():
         label, place = clean(listing.labels[i]), listing.places[i]
-        cause = f"{label[:60]!r} {lacks}" if label else "is empty"
-        problems.add(place, f"the label {cause}.")
+        problems.add(
+            place, f"the label {label[:60]!r} {lacks}." if label else "the label is empty."
+        )
     return numbers

@@ -38,10 +38,14 @@ def config(
     # The whole request target is matched as it was sent, so no "/../" or encoding gets past.
     exact = {"{http.request.uri}": {"pattern": f"^/v1/fleet/({'|'.join(_FLEET)})$"}}
     tls = {"root_ca_pem_files": [str(folder / "ca.crt")], "server_name": "127.0.0.1"}
-    link = {"upstreams": [{"dial": f"127.0.0.1:{link_port}"}]}
-    forward = {"handler": "reverse_proxy", "transport": {"protocol": "http", "tls": tls}, **link}
-    fleet = {"method": ["POST"], "vars_regexp": exact}
-    routes: list[Any] = [{"match": [fleet], "handle": [forward]}]
+    forward = {
+        "handler": "reverse_proxy",
+        "upstreams": [{"dial": f"127.0.0.1:{link_port}"}],
+        "transport": {"protocol": "http", "tls": tls},
+    }
+    routes: list[Any] = [
+        {"match": [{"method": ["POST"], "vars_regexp": exact}], "handle": [forward]}
+    ]
     for name, fingerprint in fingerprints.items():
         body = " ".join(f"{key}={value}" for key, value in ({"site": name} | versions()).items())
         handle = [{"handler": "static_response", "body": body}]

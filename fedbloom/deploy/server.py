@@ -18,6 +18,7 @@ from fedbloom.deploy.kit import ServerFile
 from fedbloom.engines import bundle, flower, superlink
 from fedbloom.engines.guard import guarded
 from fedbloom.errors import EngineError, FedbloomError, SettingsError
+from fedbloom.experiment import check_installed
 from fedbloom.method import method_for
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
@@ -39,6 +40,7 @@ def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder
         raise SettingsError(f"Two sites in {home / 'sites'} have the same key.")
 
     sys.path.append(str(home))  # for the kit's own modules
+    check_installed(settings)
     settings = method_for(settings).settings
     folder = RunFolder(Path(settings.out))
     if not (folder.path / "config.toml").exists() or folder.settings().dataset != SITES:

@@ -55,7 +55,9 @@ def _main(scratch: str, farewell: float, command: list[str]) -> None:
     # Gathered all along, since a process whose parent dies is no longer found as a descendant.
     family: set[psutil.Process] = set()
     while child.poll() is None and not released.wait(1):
-        family = {*filter(psutil.Process.is_running, family), *psutil.Process().children(True)}
+        family = {p for p in family if p.is_running()} | {
+            *psutil.Process().children(recursive=True)
+        }
     if farewell:
         family.update(psutil.Process().children(recursive=True))
         child.terminate()

@@ -36,7 +36,9 @@ QUIET = {
 def environment(flower_home: Path) -> dict[str, str]:
     """The caller's, for Flower's programs, which find each other on the PATH."""
     scripts = [sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]
-    direct = f"{os.environ.get('no_proxy', os.environ.get('NO_PROXY', ''))},127.0.0.1".lstrip(",")
+    direct = ",".join(
+        filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"])
+    )
     own = {"FLWR_HOME": str(flower_home), "PATH": os.pathsep.join(scripts), "PYTHONUTF8": "1"}
     own["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(str(Path(p).absolute()) for p in sys.path))
     return {**os.environ, **QUIET, **own, "no_proxy": direct}

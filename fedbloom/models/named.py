@@ -84,8 +84,11 @@ def _least_side(settings: Settings) -> int:
 def _own(settings: Settings, schema: Schema) -> nn.Module:
     """A module, or a class or function that is given those of three arguments that it takes."""
     found = references.find(settings, "model")
-    known: dict[str, object] = {"num_classes": len(schema.classes), "in_channels": schema.shape[0]}
-    known["input_shape"] = schema.shape
+    known = {
+        "num_classes": len(schema.classes),
+        "in_channels": schema.shape[0],
+        "input_shape": schema.shape,
+    }
     advice = f"It may take {', '.join(known)}."
     with explained(SettingsError, f"model: cannot make {settings.model}", advice):
         if isinstance(found, nn.Module):

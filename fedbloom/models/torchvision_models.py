@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from fedbloom.data.examples import Schema
-from fedbloom.errors import SettingsError, explained
+from fedbloom.errors import SettingsError
 
 SMALL_IMAGE = 64  # pixels a side
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -33,8 +33,12 @@ def build(name: str, schema: Schema) -> nn.Module:
         options |= {"aux_logits": False, "init_weights": True, "transform_input": schema.imagenet}
     if name.startswith("vit_"):
         options["image_size"] = schema.shape[-1]
-    with explained(SettingsError, f"image-size {schema.shape[-1]} does not suit {name}"):
+    try:
         model: nn.Module = _models().get_model(name, **options)
+    except AssertionError as error:
+        raise SettingsError(
+            f"image-size {schema.shape[-1]} does not suit {name}: {error}"
+        ) from error
     if name == "resnet18" and not schema.imagenet:
         if max(schema.shape[1:]) <= SMALL_IMAGE:  # the usual stem would quarter each side at once
             model.conv1 = nn.Conv2d(schema.shape[0], 64, 3, padding=1, bias=False)

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedbloom import jobs, seeds
+from fedbloom import files, jobs, seeds
 from fedbloom.clients import TorchClient
 from fedbloom.clients.messages import NAMES
 from fedbloom.clients.state import DiskStore
 from fedbloom.core import wire
 from fedbloom.core.reducers import Sum
 from fedbloom.core.replies import LOST_STATE, BadReplyError, Reply, check, part_shapes
+from fedbloom.core.wire import Vector
 from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
 from fedbloom.privacy.masks import FixedPoint
@@ -38,34 +39,39 @@ class Host:
         torch.set_num_threads(self.settings.threads)
 
     def reply(self) -> Reply:
-        job, total, parts = self.job, self.total, Sum()
-        if job.kind == "evaluate":
-            tally, each = metrics.Tally(), []
-            for reply in self._each(self._evaluate):
-                tally.add(reply.parts)
-                scores = metrics.Tally(reply.parts).scores()
-                each.append([scores["loss"], scores.get("accuracy", np.nan)])
-            total.parts = tally.sums | {"each": np.array(each)}
-            return total
+        job, total = self.job, self.total
+        total.parts = self._evaluate_all() if job.kind == "evaluate" else self._train_all()
+        # A node with nothing to add leaves, so that the threshold counts real contributions.
+        if job.kind == "train" and job.masked and (total.parts or job.adds_zeros):
+            layout, s = self.workload.layout, self.settings
+            return FixedPoint(self.shapes, self.model, layout, s, *job.masked_range)(total)
+        return total
+
+    def _evaluate_all(self) -> dict[str, Vector]:
+        tally, each = metrics.Tally(), []
+        for reply in self._each(self._evaluate):
+            tally.add(reply.parts)
+            scores = metrics.Tally(reply.parts).scores()
+            each.append([scores["loss"], scores.get("accuracy", np.nan)])
+        return tally.sums | {"each": np.array(each)}
+
+    def _train_all(self) -> dict[str, Vector]:
         self.workload.warm_up()  # not at the cost of a client's round-timeout
-        alone, syncing = len(job.clients) == 1 and not job.masked, []
+        job, total, own, syncing = self.job, Sum(), {}, []
         with ThreadPoolExecutor(4) as disk:  # the next client trains meanwhile
             for reply in self._each(self._train):
                 ((client, count),) = reply.counts.items()
                 if (folder := self.states / str(client)).exists():
                     syncing.append(disk.submit(DiskStore(folder).sync, job.config[wire.STATE_TO]))
-                if alone:  # half the bytes of a float64 sum
-                    parts.parts = reply.parts
+                if len(job.clients) == 1 and not job.masked:  # half the bytes of a float64 sum
+                    own = reply.parts
                 else:
-                    parts.add(reply.parts, wire.weight(count, self.settings.weighting))
+                    total.add(reply.parts, wire.weight(count, self.settings.weighting))
         for future in syncing:
             future.result()
-        total.parts = parts.parts
-        # A node with nothing to add leaves, so that the threshold counts real contributions.
-        if job.masked and (total.parts or job.adds_zeros):
-            layout, s = self.workload.layout, self.settings
-            return FixedPoint(self.shapes, self.model, layout, s, *job.masked_range)(total)
-        return total
+        if syncing:
+            files.sync(self.states, self.states.parent)
+        return own or total.parts
 
     def _each(self, work: Callable[[int, threading.Event], Reply]) -> Iterator[Reply]:
         """Each client's reply. If one fails, `total` says why, and the others go on."""

@@ -43,8 +43,9 @@ class Site(BaseModel):
         settings = Settings.parse(servers | fixed | own)
         plan = DEFAULTS | by_name(read_toml(self.plan) if self.plan.exists() else {}) | own
         allowed = Settings.parse({name: plan[name] for name in _READING} | {"dataset": SITES})
+        servers, sites = settings.values(), allowed.values()
         for name in _READING:
-            if (asked := settings.values()[name]) != allowed.values()[name]:
+            if (asked := servers[name]) != sites[name]:
                 raise RefusalError(
                     f"The server sets {name} to {asked!r}, and this site's folder does not. That "
                     "decides which data is read: only the site can change it, in its config.toml."

@@ -77,7 +77,11 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
         advice = "Nothing was changed. Restore it, or repeat the run from its config.toml."
-        with files.reading(path, advice), path.open("rb") as file, np.load(file) as archive:
+        with (
+            files.reading(path, advice),
+            path.open("rb") as file,
+            np.load(file, allow_pickle=False) as archive,
+        ):
             manifest = json.loads(archive["manifest"].tobytes())
             if manifest["format"] > FORMAT:
                 raise RunFolderError(

@@ -60,9 +60,14 @@ def _frame(axes: Any, label: str) -> None:
 
 
 def curves(path: Path, history: Sequence[Row], title: str, warn: Warn) -> None:
-    losses = ("train-loss", "test-loss", "client-loss")
-    panels = {"loss": losses, "accuracy": ("accuracy", "client-accuracy", "worst-client-accuracy")}
-    lines = {k: {c: xy for c in cs if (xy := series(history, c))[0]} for k, cs in panels.items()}
+    panels = {
+        "loss": ("train-loss", "test-loss", "client-loss"),
+        "accuracy": ("accuracy", "client-accuracy", "worst-client-accuracy"),
+    }
+    lines = {
+        label: {c: points for c in columns if (points := series(history, c))[0]}
+        for label, columns in panels.items()
+    }
     lines = {label: found for label, found in lines.items() if found or label == "loss"}
     with figure(path, (5 * len(lines), 3.8), warn) as drawn:
         drawn.suptitle(title)
@@ -104,8 +109,10 @@ def partition(
 def _stacked(drawn: Figure, axes: Any, counts: Vector, names: Sequence[str]) -> None:
     colours = mpl.colormaps["tab10" if len(names) <= 10 else "tab20"]
     bottoms = counts.cumsum(1) - counts
-    clients, kinds = map(range, counts.shape)
-    bars = [axes.bar(clients, counts[:, i], bottom=bottoms[:, i], color=colours(i)) for i in kinds]
+    bars = [
+        axes.bar(range(len(counts)), counts[:, i], bottom=bottoms[:, i], color=colours(i))
+        for i in range(len(names))
+    ]
     axes.set(ylabel="examples", ylim=(0, 1.04 * counts.sum(1).max()))
     legend = drawn.legend(bars, ["?"] * len(bars), loc="outside right center", fontsize="small")
     for text, name in zip(legend.get_texts(), names, strict=True):
@@ -121,8 +128,10 @@ def confusion(path: Path, counts: Vector, classes: Sequence[str], warn: Warn) ->
         axes.set(xlabel="predicted", ylabel="true", title="Confusion matrix")
         if len(classes) <= _NAMED_CLASSES:
             names = [_short(name) for name in classes]
-            tilt, side = (45, "right") if max(map(len, names)) > 3 else (0, "center")
-            axes.set_xticks(range(len(names)), names, rotation=tilt, ha=side)
+            tilt = 45 if max(map(len, names)) > 3 else 0
+            axes.set_xticks(
+                range(len(names)), names, rotation=tilt, ha="right" if tilt else "center"
+            )
             axes.set_yticks(range(len(names)), names)
             for i, j in zip(*np.nonzero(counts), strict=True):
                 colour = "white" if shares[i, j] > 0.5 else "black"
@@ -148,7 +157,9 @@ def overlay(path: Path, groups: Mapping[str, Sequence[Sequence[Row]]], warn: War
 def _band(axes: Any, index: int, histories: Sequence[Sequence[Row]], column: str) -> Any:
     by_round = [dict(zip(*series(history, column), strict=True)) for history in histories]
     rounds = sorted(set.intersection(*map(set, by_round))) if by_round else []
-    values = np.reshape([run[r] for r in rounds for run in by_round], (len(rounds), len(by_round)))
+    values = np.array([[run[r] for run in by_round] for r in rounds]).reshape(
+        len(rounds), len(by_round)
+    )
     mean, colour = values.sum(1) / max(len(by_round), 1), f"C{index % 10}"
     if len(by_round) > 1:
         spread = values.std(1, ddof=1)

@@ -13,7 +13,14 @@ from fedbloom import jobs
 from fedbloom.core import cohorts
 from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Config, Model
-from fedbloom.errors import DivergedError, EngineError, FedbloomError, QuorumError, SettingsError
+from fedbloom.errors import (
+    DivergedError,
+    EngineError,
+    FedbloomError,
+    QuorumError,
+    SettingsError,
+    one_line,
+)
 from fedbloom.jobs import Job
 from fedbloom.settings import Settings
 
@@ -89,9 +96,10 @@ class Nodes:
     def ask(self, work: Work, model: Model, config: Config, seconds: float) -> Iterator[Reply]:
         """A reply for each job, one at a time and in their order."""
         shared = jobs.record({"model": jobs.pack(model)})
-        kinds = [job.kind if job.kind in ("train", "evaluate") else "query" for _, job in work]
-        pairs = zip(work, kinds, strict=True)
-        messages = [Message(jobs.content(j, shared, config), n, kind) for (n, j), kind in pairs]
+        messages = []
+        for node, job in work:
+            kind = job.kind if job.kind in ("train", "evaluate") else "query"
+            messages.append(Message(jobs.content(job, shared, config), node, kind))
         return map(self.read, (job for _, job in work), self.exchange(messages, seconds))
 
     def exchange(self, messages: list[Message], seconds: float) -> Iterator[Message | None]:
@@ -141,7 +149,7 @@ class Nodes:
                 record = message.content.array_records["arrays"]
                 reply.parts = {name: record.pop(name).numpy() for name in list(record)}
             except Exception as error:  # noqa: BLE001
-                cause = f"its reply cannot be read ({type(error).__name__})"
+                cause = f"its reply cannot be read ({one_line(error)[:100]})"
             else:
                 if "out-of-range" in reply.notes:
                     raise DivergedError(reply.notes["out-of-range"])
@@ -152,8 +160,10 @@ class Nodes:
         return Reply(failures=dict.fromkeys(job.clients, cause))
 
     def report(self, round_: int, failures: Mapping[int, str], note: Callable[[str], None]) -> None:
-        lines = [f"client {self.name(c)} is left out: {why}" for c, why in failures.items()]
-        lines = [f"round {round_}: {line}" for line in lines]
+        lines = [
+            f"round {round_}: client {self.name(c)} is left out: {why}"
+            for c, why in failures.items()
+        ]
         if self.settings.debug and lines:
             raise FedbloomError(lines[0])
         for line in lines[:_NOTED_CLIENTS]:

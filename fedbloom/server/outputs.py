@@ -10,7 +10,7 @@ from fedbloom import files
 from fedbloom.core.wire import Model
 from fedbloom.errors import legible
 from fedbloom.runs.checkpoint import Checkpoint
-from fedbloom.runs.folder import MetricsFile, RunFolder, write_csv
+from fedbloom.runs.folder import RunFolder, write_csv
 from fedbloom.runs.progress import headline
 from fedbloom.server import stopping
 from fedbloom.server.evaluation import Evaluation
@@ -57,7 +57,7 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
 
 
 def mark(folder: RunFolder, status: str, checkpoint: Checkpoint) -> None:
-    MetricsFile(folder, checkpoint.history)  # its last rows were not yet safe from a power cut
+    files.sync(folder.path / "metrics.csv")  # its last rows were only appended
     ended = {"status": status, "rounds": len(checkpoint.history), "checksums": checkpoint.checksums}
     folder.write("summary.json", json.dumps(ended) + "\n")
 

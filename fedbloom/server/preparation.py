@@ -62,13 +62,13 @@ def reopen(
     before = Settings.parse(checkpoint.settings) if checkpoint else saved
     _check_settings(before, experiment.settings)
     if ended:
-        _check_unchanged(ended.get("checksums", {}), experiment, folder)
+        check_unchanged(ended.get("checksums", {}), experiment.checksums, folder)
         if experiment.settings.num_server_rounds != saved.num_server_rounds:
             raise RunFolderError(f"{folder.checkpoint} is missing, so the run cannot be extended.")
     elif checkpoint and checkpoint.history:
         if len(checkpoint.history) > experiment.settings.num_server_rounds:
             raise SettingsError(f"The run has {len(checkpoint.history)} rounds already.")
-        _check_unchanged(checkpoint.checksums, experiment, folder)
+        check_unchanged(checkpoint.checksums, experiment.checksums, folder)
         _describe(folder, experiment)
         if checkpoint.checksums != experiment.checksums:  # an older release knew fewer
             checkpoint.checksums = experiment.checksums
@@ -78,8 +78,8 @@ def reopen(
     return experiment
 
 
-def _check_unchanged(stored: Mapping[str, int], experiment: Experiment, folder: RunFolder) -> None:
-    for what, value in sorted(experiment.checksums.items()):
+def check_unchanged(stored: Mapping[str, int], found: Mapping[str, int], folder: RunFolder) -> None:
+    for what, value in sorted(found.items()):
         if stored.get(what, value) != value:
             raise RunFolderError(
                 f"The {what} is not what the run in {folder.path} began with. Restore it, or "

@@ -1,15 +1,15 @@
 """Runs the rounds of a prepared folder, from its checkpoint to its end."""
 
 import time
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from flwr.serverapp import Grid
 
 from fedbloom.core.quorum import Quorum
 from fedbloom.core.round import Federation
-from fedbloom.errors import DivergedError, QuorumError, RunFolderError, explained
+from fedbloom.errors import DivergedError, QuorumError, RunFolderError
 from fedbloom.experiment import Experiment
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import MetricsFile, RunFolder
@@ -48,6 +48,8 @@ class Rounds:
         method, workload = experiment.method, experiment.workload
         self.checkpoint = Checkpoint.load(folder.checkpoint)
         self.history = self.checkpoint.history
+        if self.history:  # an engine that restarts has loaded the data anew
+            preparation.check_unchanged(self.checkpoint.checksums, workload.checksums(), folder)
         quorum = Quorum(float(self.settings.quorum))
         self.federation = Federation(method.algorithm, quorum, self.note, workload.layout)
         self.checkpoint.restore(self.federation)
@@ -113,9 +115,15 @@ class Rounds:
     def _out_of_patience(self) -> bool:
         return 0 < self.settings.patience <= stopping.best_round(self.history)[1]
 
-    def _writing(self) -> AbstractContextManager[None]:
-        what = f"Cannot write to {self.folder.path}"
-        return explained(RunFolderError, what, "The last checkpoint is whole.")
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunFolderError(
+                f"Cannot write to {self.folder.path}: {error.strerror or error}. The last "
+                "checkpoint is whole."
+            ) from error
 
     def _tensorboard(self) -> AbstractContextManager[Any]:
         if not self.settings.tensorboard:

@@ -111,7 +111,9 @@ class Sites(Nodes):
                 return ready
             missing = ", ".join(self.names[client] for client in clients if client not in ready)
             if time.monotonic() > deadline:
-                raise QuorumError(f"After node-timeout, still missing: {missing}.")
+                raise QuorumError(
+                    f"After {self.settings.node_timeout:g} s, still missing: {missing}."
+                )
             if missing != told:
                 self.listener({"note": f"Waiting for {(told := missing)}."})
             time.sleep(0.5)

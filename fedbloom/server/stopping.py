@@ -23,6 +23,8 @@ def check_round(row: Row, first: Row, experiment: Experiment) -> None:
 def check_end(history: Sequence[Row], experiment: Experiment) -> None:
     """A loss that rose to ten times its start has diverged, unless it came back below it."""
     workload, last, start = experiment.workload, history[-1], _start(history[0], experiment)
+    if workload.cross_entropy:  # a site's server has had no trial batch, but it knows chance
+        start = max(start, math.log(len(workload.task.classes) or 1))
     alike = workload.cross_entropy or experiment.settings.fraction_train == 1  # from round to round
     # A few outliers can make the test loss large, but they cannot make most answers wrong.
     accuracy = max(last.get("accuracy", 0), last.get("client-accuracy", 0))
@@ -43,9 +45,7 @@ def check_end(history: Sequence[Row], experiment: Experiment) -> None:
 
 
 def _start(first: Row, experiment: Experiment) -> float:
-    workload = experiment.workload
-    chance = math.log(len(workload.task.classes) or 1)
-    usual = chance if workload.cross_entropy else first.get("train-loss", 0)
+    usual = 0 if experiment.workload.cross_entropy else first.get("train-loss", 0)
     return max([1.0, *map(abs, filter(math.isfinite, (usual, experiment.trial_loss)))])
 
 

@@ -78,8 +78,7 @@ class Training:
             job.masked_range, job.adds_zeros = most, secret
         reply = secure.add(self.nodes, work, round_.model, round_.config, self.nodes.time_for(work))
         if reply.parts:
-            shapes = part_shapes(round_.algorithm, round_.model, round_.layout)
-            fixed_point = FixedPoint(shapes, round_.model, round_.layout, s, *most)
+            fixed_point = FixedPoint(round_.shapes, round_.model, round_.layout, s, *most)
             reply.parts = fixed_point.decode(reply.parts["sum"])
         yield [client for _, job in work for client in job.clients], reply
 
@@ -89,6 +88,5 @@ def _traffic(round_: Round) -> int:
     model, told = round_.model, round_.config.values()
     down = sum(a.nbytes for a in model.values()) + sum(len(v) for v in told if type(v) is bytes)
     width = max(4, *(array.itemsize for array in round_.layout.shared(model)))
-    shapes = part_shapes(round_.algorithm, model, round_.layout)
-    up = sum((8 if name == "buffers" else width) * size for name, (size,) in shapes.items())
+    up = sum((8 if name == "buffers" else width) * size for name, (size,) in round_.shapes.items())
     return len(round_.cohort) * down + len(round_.total.counts) * up

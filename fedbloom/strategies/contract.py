@@ -32,6 +32,7 @@ class Contract:
         self.algorithm, self.buffers, self.plain_clients = algorithm, buffers, plain_clients
         self.federation = Federation(algorithm, Quorum(algorithm.quorum or 0), _warn, Layout({}))
         self.first_state = copy.deepcopy(algorithm.state)
+        self._away: list[int] = []
         self.round: Round | None = None
 
     def instruct(

@@ -39,9 +39,11 @@ class Tally:
         """The shapes that its sums should have, and those sums that may be undefined."""
         own = [name for name in self.sums if name.startswith("mean.") and name != "mean.loss"]
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["count", "mean.loss", *own], ())
-        shapes |= dict.fromkeys(["hits", "true", "predicted"] * (classes > 0), (classes,))
-        confusion = dict.fromkeys(["confusion"] * (0 < classes <= _MAX_CONFUSION), (classes,) * 2)
-        return shapes | confusion, own
+        if classes:
+            shapes |= dict.fromkeys(["hits", "true", "predicted"], (classes,))
+        if 0 < classes <= _MAX_CONFUSION:
+            shapes["confusion"] = (classes, classes)
+        return shapes, own
 
     def scores(self) -> dict[str, float]:
         means = {k: v for k, v in self.sums.items() if k.startswith("mean.")}

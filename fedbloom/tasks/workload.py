@@ -36,8 +36,9 @@ class Workload:
         self.loss: Any = nn.functional.cross_entropy if self.cross_entropy else task.loss
         self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
         self.renew_model()
-        state, stopped = self.model.state_dict(keep_vars=True), pretrained.stopped(self.model)
-        frozen = {n: Role.FROZEN for n, t in state.items() if id(t) in set(map(id, stopped))}
+        state = self.model.state_dict(keep_vars=True)
+        stopped = set(map(id, pretrained.stopped(self.model)))
+        frozen = {n: Role.FROZEN for n, t in state.items() if id(t) in stopped}
         self.layout = Layout({**tensors.layout_of(state, self.model.parameters()).roles, **frozen})
 
     def renew_model(self) -> None:
@@ -95,6 +96,9 @@ class Workload:
             shapes.append(schema.model_dump_json(include={"shape", "log", "imagenet"}))
         frozen = [p for p in self.model.parameters() if not p.requires_grad]
         return checksum(shapes, *map(tensors.as_numpy, frozen + pretrained.stopped(self.model)))
+
+    def checksums(self) -> dict[str, int]:
+        return {"data": self.survey.checksum, "model": self.model_checksum()}
 
     def all_data(self, client: int) -> Dataset[Any]:
         return self._data(client)[0]
