@@ -2,7 +2,8 @@
 
 import importlib.util
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 
 from fedbloom import references, sources
 from fedbloom.errors import SettingsError
@@ -21,13 +22,20 @@ class Experiment:
         self.workload = Workload(task(self.method.settings))
         self.settings = self.workload.settings
         self.method.check(self.workload.layout)
+        for optimizer in self.workload.own_optimizers:
+            self.method.rule.check(optimizer)
         self.trial_loss = 0.0
 
     @classmethod
-    def tried(cls, settings: Settings) -> "Experiment":
+    def of_run(cls, settings: Settings, folder: Path | None) -> "Experiment":
+        """For a simulation that has begun in `folder`, or a new one."""
+        return cls(settings, partial(task_for, folder=folder))
+
+    @classmethod
+    def tried(cls, settings: Settings, folder: Path | None = None) -> "Experiment":
         """For a simulation's server: with all checked that can be before round 1."""
         check_installed(settings)
-        experiment = cls(settings).checked()
+        experiment = cls.of_run(settings, folder).checked()
         experiment.trial_loss = trial(experiment.workload)
         return experiment
 

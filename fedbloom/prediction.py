@@ -8,19 +8,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedbloom import files
+from fedbloom import files, seeds
 from fedbloom.core.wire import Vector
 from fedbloom.data import folders, pixels, tables
 from fedbloom.data.examples import Schema
 from fedbloom.data.listing import Images, Listing, Problems
-from fedbloom.errors import DataError, RunFolderError
+from fedbloom.errors import DataError, RunFolderError, SettingsError, explained
 from fedbloom.isolation import isolated
-from fedbloom.models import named
+from fedbloom.models import named, saved
 from fedbloom.runs.folder import RunFolder
 from fedbloom.settings import Settings
 from fedbloom.tasks import workload
+from fedbloom.tasks.objective import Objective, cross_entropy, logits
 
 _BATCH = 64
+_PASS_IT = "Pass a model like the run's, as model=..., to fedbloom.load_model or fedbloom.predict."
 
 
 @dataclass(frozen=True)
@@ -31,26 +33,48 @@ class Predictions:
     classes: tuple[str, ...]
 
 
-def load_model(run: str | Path, file: str = "model.pt") -> nn.Module:
-    """The model of a run folder, in evaluation mode."""
+def load_model(
+    run: str | Path, file: str = "model.pt", *, model: nn.Module | None = None
+) -> nn.Module:
+    """The model of a run folder, in evaluation mode. It is loaded into `model`, if one is given."""
     folder = RunFolder(Path(run).absolute())
-    settings = folder.settings()
+    folder.check_is_run()
     if not (path := folder.path / file).exists():
         raise RunFolderError(f"{run} has no {file}. To finish the run: {folder.resume_command}")
     with files.reading(path, f"This writes it again: {folder.resume_command}"):
         state = torch.load(path, weights_only=True)
-    with isolated():
-        task = workload.own_task(settings) if settings.task else None
-        model = task.model() if task else named.build(settings, _schema(folder))
-    model.load_state_dict(state)
+    advice = _PASS_IT if model is None else ""
+    model = _rebuilt(folder) if model is None else model
+    with explained(RunFolderError, f"{path} does not fit the model", advice):
+        saved.restore(model, state)
     return model.eval()
 
 
+def _rebuilt(folder: RunFolder) -> nn.Module:
+    settings = folder.settings()
+    with isolated():
+        try:
+            task = workload.own_task(settings) if settings.task else None
+            seeds.seed_globals(settings.seed, "model")  # for what is random and not in its state
+            model = task.model() if task else named.build(settings, _schema(folder))
+        except SettingsError as error:
+            raise SettingsError(f"{error} {_PASS_IT}") from error
+    if (folder.summary() or {}).get("make") not in (None, saved.make_of(model)):
+        raise RunFolderError(
+            f"The run in {folder.path} was given an object, and {settings.task or settings.model} "
+            f"without its arguments makes another model. {_PASS_IT}"
+        )
+    return model
+
+
 @torch.no_grad()
-def predict(run: str | Path, data: str | Path, file: str = "model.pt") -> Predictions:
+def predict(
+    run: str | Path, data: str | Path, file: str = "model.pt", *, model: nn.Module | None = None
+) -> Predictions:
     """Classify a CSV's rows, a folder's images or one image, prepared as in training."""
     folder, problems = RunFolder(Path(run).absolute()), Problems()
-    model, schema = load_model(run, file), _schema(folder)
+    objective = Objective(load_model(run, file, model=model), cross_entropy, None)
+    schema = _schema(folder)
     listing = _listing(Path(data), folder.settings(), schema, problems)
     inputs, scores = listing.inputs, []
 
@@ -58,12 +82,14 @@ def predict(run: str | Path, data: str | Path, file: str = "model.pt") -> Predic
         if not isinstance(inputs, Images):
             return np.asarray(inputs[index])
         shape = schema.decoded or schema.shape
-        found = problems.reading(listing, index, lambda image: pixels.decode(image, shape))
+        found = problems.reading(listing, index, lambda f: pixels.decode(f, shape, schema.framing))
         return np.zeros(shape, np.uint8) if found is None else found
 
     for start in range(0, len(listing.places), _BATCH):
         rows = range(start, min(start + _BATCH, len(listing.places)))
-        scores.append(model(schema.prepare(np.stack([stored(row) for row in rows]))).softmax(1))
+        batch = schema.prepare(np.stack([stored(row) for row in rows])).to(objective.device)
+        output = objective.output(objective.inputs(batch, torch.tensor(rows)))
+        scores.append(logits(output).cpu().float().softmax(1))
     problems.stop()
     probabilities = torch.cat(scores).numpy()
     names = inputs.names if isinstance(inputs, Images) else listing.places
@@ -75,7 +101,7 @@ def _schema(folder: RunFolder) -> Schema:
     if not (path := folder.path / "data.json").exists():
         raise RunFolderError(f"{folder.path} ran your own Task: use fedbloom.load_model on it.")
     with files.reading(path, f"This writes it again: {folder.resume_command}"):
-        return Schema.model_validate_json(path.read_bytes())
+        return Schema.read(path)
 
 
 def _listing(path: Path, settings: Settings, schema: Schema, problems: Problems) -> Listing:

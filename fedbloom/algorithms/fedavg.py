@@ -10,6 +10,10 @@ class PlainSteps(LocalRule):
     name = "fedavg"
     stateless = True
 
+    @classmethod
+    def check(cls, optimizer: object) -> None:
+        """Any will do."""
+
 
 class FedAvg(Algorithm):
     """x <- x - sum q_i D_i"""

@@ -2,8 +2,6 @@
 
 from typing import ClassVar
 
-import numpy as np
-
 from fedbloom.algorithms.rule import LocalRule
 from fedbloom.core.algorithm import Algorithm, Mean
 from fedbloom.core.wire import Vector
@@ -13,32 +11,30 @@ class NormalisedUpdate(LocalRule):
     """Sends D_i / a_i and a_i, the total weight that the optimizer gave to gradients.
 
     At each step b <- rho b + 1 and a <- a + eta b; with Nesterov, a <- a + eta (1 + rho b).
-    For an optimizer other than SGD, rho = 0. Each parameter group has its own a.
+    For an optimizer other than SGD, rho = 0. Each parameter has its own a.
     """
 
     name = "fednova"
+    changes_gradients = False
 
     def begin(self) -> None:
-        self.a = [0.0] * len(self.optimizer.param_groups)
-        self.b = [0.0] * len(self.optimizer.param_groups)
+        self.a = [0.0] * len(self.parameters)
+        self.b: dict[object, dict[int, float]] = {}  # each optimizer has its own momentum
 
     def before_step(self) -> None:
         import torch
 
-        for i, group in enumerate(self.optimizer.param_groups):
-            rho = group["momentum"] if isinstance(self.optimizer, torch.optim.SGD) else 0.0
+        sgd, b = isinstance(self.optimizer, torch.optim.SGD), self.b.setdefault(self.optimizer, {})
+        for i, group in self.stepping.items():
+            rho = group["momentum"] if sgd else 0.0
             # PyTorch dampens every gradient but the first, and only under momentum.
-            dampening = group["dampening"] if rho and self.steps else 0.0
-            self.b[i] = rho * self.b[i] + 1 - dampening
-            share = 1 + rho * self.b[i] if group.get("nesterov") else self.b[i]
-            self.a[i] += float(group["lr"]) * share
+            dampening = group["dampening"] if rho and i in b else 0.0
+            b[i] = rho * b.get(i, 0.0) + 1 - dampening
+            self.a[i] += float(group["lr"]) * (1 + rho * b[i] if group.get("nesterov") else b[i])
 
     def reply(self, update: Vector) -> dict[str, Vector]:
-        groups, entries = self.optimizer.param_groups, self._shared.entries
-        a = {id(y): self.a[i] for i, group in enumerate(groups) for y in group["params"]}
-        work = np.array([a[id(y)] for y in entries])
-        divisor = np.where(work == 0, 1, work).astype(update.dtype)  # a rate of 0 moved nothing
-        return {"update": update / divisor.repeat([y.numel() for y in entries]), "work": work}
+        divisor = self._shared.spread([a or 1 for a in self.a])  # without work nothing has moved
+        return {"update": update / divisor, "work": self._shared.by_entry(self.a)}
 
 
 class FedNova(Algorithm):

@@ -17,6 +17,7 @@ from fedbloom.errors import ProtocolError, SettingsError
 
 if TYPE_CHECKING:
     import torch
+    from torch.optim import Optimizer
 
     from fedbloom.clients.state import StateStore
     from fedbloom.models.tensors import Shared
@@ -33,6 +34,10 @@ class LocalRule:
 
     name: ClassVar[str] = ""
     stateless: ClassVar[bool] = False  # keeps nothing between rounds; it is not inherited
+    changes_gradients: ClassVar[bool] = True  # if it has a `before_step`
+
+    optimizer: "Optimizer"  # the one that is about to step
+    stepping: dict[int, dict[str, Any]]  # its group, for each position in `parameters` it trains
 
     def __init_subclass__(cls) -> None:
         # A class that is being unpickled has no attributes yet.
@@ -41,17 +46,31 @@ class LocalRule:
         cls.stateless = vars(cls).get("stateless", False)
         _DEFINED[cls] = time.perf_counter_ns()
 
+    @classmethod
+    def check(cls, optimizer: "Optimizer") -> None:
+        """Raises if the rule cannot work with this optimizer."""
+        import torch
+
+        if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "grad_scale"):
+            raise ProtocolError(
+                f"{cls.name} needs one true gradient a step. LBFGS has none, and a fused "
+                "optimizer under a GradScaler hides it: use another optimizer, or fused=False."
+            )
+        corrects = cls.changes_gradients and cls.before_step is not LocalRule.before_step
+        if corrects and isinstance(optimizer, torch.optim.SparseAdam):
+            raise ProtocolError(
+                f"{cls.name} adds a term to every value of a gradient, and SparseAdam takes only "
+                "sparse ones. Use Adam."
+            )
+
     def __init__(
-        self,
-        shared: "Shared",
-        optimizer: "torch.optim.Optimizer",
-        config: Mapping[str, Any],
-        store: "StateStore | None",
+        self, shared: "Shared", config: Mapping[str, Any], store: "StateStore | None"
     ) -> None:
         self.parameters = shared.parameters  # y, which equals x in `begin`
         self.flatten, self.unflatten = shared.flatten, shared.unflatten
-        self._shared, self.optimizer, self.config = shared, optimizer, config
+        self._shared, self.config = shared, config
         self.steps = 0  # optimizer steps so far
+        self.parameter_steps = [0] * len(self.parameters)  # those of them that trained each
         self.weight = 0.0  # w_i, known in `reply`
         self.lost_state = False
         self._store = store
@@ -68,11 +87,17 @@ class LocalRule:
         return {"update": update}
 
     def gradients(self) -> "list[torch.Tensor]":
-        """The parameters' gradients, to change in place. One that took no part gets zeros."""
+        """The parameters' gradients, to change in place. One that took no part gets zeros.
+
+        A parameter that this step does not train gets zeros that no optimizer will see.
+        """
         import torch
 
         gradients = []
-        for parameter in self.parameters:
+        for position, parameter in enumerate(self.parameters):
+            if position not in self.stepping:
+                gradients.append(torch.zeros_like(parameter))
+                continue
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             elif parameter.grad.is_sparse:

@@ -20,7 +20,10 @@ class ControlVariate(LocalRule):
         import torch
 
         self.correction = self.unflatten(self.received("control") - self.recall("control"))
-        self.gradient_sum = [torch.zeros_like(y) for y in self.parameters]
+        wide = torch.promote_types  # a sum in 16 bits stops growing after a few hundred steps
+        self.gradient_sum = [
+            torch.zeros_like(y, dtype=wide(y.dtype, torch.float32)) for y in self.parameters
+        ]
 
     def before_step(self) -> None:
         import torch
@@ -30,7 +33,8 @@ class ControlVariate(LocalRule):
         torch._foreach_add_(gradients, self.correction)
 
     def reply(self, update: Vector) -> dict[str, Vector]:
-        control = self.flatten(self.gradient_sum) / self.steps
+        steps = self._shared.spread([max(count, 1) for count in self.parameter_steps])
+        control = self.flatten(self.gradient_sum) / steps
         return {"update": update, "control": self.remember("control", control)}
 
 

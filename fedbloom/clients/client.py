@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from flwr.app import Context, Message, MessageType
 from flwr.client import NumPyClient
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from fedbloom.algorithms.rule import LocalRule
@@ -18,17 +18,19 @@ from fedbloom.clients.hook import FitReply, LocalTraining, rule_asked_for
 from fedbloom.clients.state import StateStore
 from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError
-from fedbloom.models import tensors
+from fedbloom.models import tensors, wrappers
 from fedbloom.tasks import batches, metrics
+from fedbloom.tasks.collation import Collate
+from fedbloom.tasks.objective import Forward, Loss, Objective
 
 
 @dataclass(eq=False)
 class TorchClient(NumPyClient):
     """Trains a PyTorch model by whichever algorithm the server asks for.
 
-    `train_data` and `test_data` are map-style Datasets of (input, target), or DataLoaders.
-    `optimizer` makes one from the trainable parameters; the default is SGD. The server's config
-    can set `local-epochs` and `learning-rate`. The model trains on the device that it is on.
+    `train_data` and `test_data` are map-style Datasets, or DataLoaders. `collate`, `forward`,
+    `loss`, `augment` and `optimizer` are as the methods of a `Task`. The server's config can set
+    `local-epochs` and `learning-rate`. The model trains on the device that it is on.
     """
 
     model: nn.Module
@@ -42,7 +44,9 @@ class TorchClient(NumPyClient):
     momentum: float = 0.0
     weight_decay: float = 0.0
     max_grad_norm: float = 0.0
-    loss: Callable[[Any, Any], Tensor] = nn.functional.cross_entropy
+    collate: Collate | None = None
+    forward: Forward | None = None
+    loss: Loss = nn.functional.cross_entropy
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None
     augment: Callable[[Any], Any] | None = None  # applied to each training batch's inputs
     work_share: float = 1.0  # a straggler stops after this share of its steps
@@ -50,7 +54,7 @@ class TorchClient(NumPyClient):
     rule: ClassVar[str | None] = None  # if set, any other algorithm is refused
 
     def get_parameters(self, config: Config) -> list[Vector]:
-        return [tensors.as_numpy(tensor).copy() for tensor in self.model.state_dict().values()]
+        return [tensors.as_numpy(tensor).copy() for tensor in tensors.state_of(self.model).values()]
 
     def fit(self, parameters: list[Vector], config: Config) -> FitReply:
         if self.rule not in (None, asked := rule_asked_for(config)):
@@ -65,11 +69,13 @@ class TorchClient(NumPyClient):
         self, parameters: list[Vector], config: Config, rule: type[LocalRule] | None = None
     ) -> tuple[LocalTraining[FitReply], int, float]:
         """The finished training, the number of examples, and their mean loss."""
-        optimizer = self._optimizer(config)
+        optimizers = self._optimizers(config)
         stream = self._batches(int(config.get("local-epochs", self.local_epochs)))
-        model, sent, bound = self.model, (parameters, config), self.max_grad_norm
-        with LocalTraining[FitReply](model, optimizer, sent, self.context, rule) as training:
-            loss, unhooked = loop.train(model, optimizer, stream, self.loss, bound, training.plain)
+        objective, sent = Objective(self.model, self.loss, self.forward), (parameters, config)
+        with LocalTraining[FitReply](self.model, optimizers, sent, self.context, rule) as training:
+            loss, unhooked = loop.train(
+                objective, optimizers, stream, self.max_grad_norm, training.plain
+            )
         training.rule.steps += unhooked
         return training, batches.count(self.train_data) if training.steps else 0, loss
 
@@ -77,7 +83,8 @@ class TorchClient(NumPyClient):
         if self.test_data is None:
             raise ProtocolError("Give this client test_data, or the strategy fraction_evaluate=0.")
         tensors.load(self.model, parameters, messages.names_in(config))
-        tally = metrics.evaluate(self.model, self.test_data, self.loss, 4 * self.batch_size)
+        objective = Objective(self.model, self.loss, self.forward)
+        tally = metrics.evaluate(objective, self.test_data, self.collate, 4 * self.batch_size)
         scores = tally.scores()
         # A mean of the clients' F1 scores is not the federation's, so none is sent.
         accuracy: Config = {"accuracy": scores["accuracy"]} if "accuracy" in scores else {}
@@ -90,30 +97,30 @@ class TorchClient(NumPyClient):
             return messages.answer(message, None, count, {"loss": loss, **scores})
         return messages.answer(message, *self.fit(*messages.read(message)))
 
-    def _optimizer(self, config: Config) -> torch.optim.Optimizer:
+    def _optimizers(self, config: Config) -> list[torch.optim.Optimizer]:
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         if self.optimizer is None:
-            rate = float(config.get("learning-rate", self.learning_rate))
-            return torch.optim.SGD(trainable, rate, self.momentum, weight_decay=self.weight_decay)
-        optimizer = self.optimizer(trainable)
+            rate, decay = float(config.get("learning-rate", self.learning_rate)), self.weight_decay
+            return [torch.optim.SGD(trainable, rate, self.momentum, weight_decay=decay)]
+        made = wrappers.listed(self.optimizer(trainable))
         if "learning-rate" in config:  # keep the groups' rates in proportion
-            factor = float(config["learning-rate"]) / optimizer.defaults["lr"]
-            for group in optimizer.param_groups:
-                group["lr"] *= factor
-        return optimizer
+            first = wrappers.real_optimizers(made)[0]
+            wrappers.scale_rates(made, float(config["learning-rate"]) / first.defaults["lr"])
+        return made
 
     def _batches(self, epochs: int) -> Iterator[batches.Batch]:
         data = self.train_data
-        epoch: batches.Shuffled | DataLoader[Any]
+        epoch: batches.Shuffled | batches.Loaded
         if isinstance(data, DataLoader):
-            epoch = data
+            epoch = batches.Loaded(data, self.collate)
         else:
-            epoch = batches.Shuffled(data, self.batch_size, bool(loop.batch_norms(self.model)))
-        stream: Iterable[batches.Batch] = (batches.as_pair(b) for _ in range(epochs) for b in epoch)
+            no_singles = bool(loop.batch_norms(self.model))
+            epoch = batches.Shuffled(data, self.batch_size, self.collate, no_singles)
+        stream: Iterable[batches.Batch] = (batch for _ in range(epochs) for batch in epoch)
         if self.work_share < 1:
             stream = islice(stream, max(1, math.floor(self.work_share * epochs * len(epoch))))
-        for inputs, targets in stream:
-            yield (self.augment(inputs) if self.augment else inputs), targets
+        for inputs, targets, size in stream:
+            yield batches.Batch(self.augment(inputs) if self.augment else inputs, targets, size)
 
 
 class FedProxClient(TorchClient):

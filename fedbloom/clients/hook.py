@@ -1,7 +1,8 @@
 """`local_training`: hangs the algorithm that the server asked for on any optimizer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, Generic, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -12,15 +13,16 @@ from torch import nn
 from fedbloom.algorithms.fedavg import PlainSteps
 from fedbloom.algorithms.rule import LocalRule, rule_named
 from fedbloom.clients import messages
+from fedbloom.clients.follower import Follower
 from fedbloom.clients.state import ContextStore, StateStore
 from fedbloom.core import wire
-from fedbloom.core.layout import Role
-from fedbloom.core.wire import Config, Vector
+from fedbloom.core.wire import Config, Model, Vector
 from fedbloom.errors import ProtocolError
-from fedbloom.models import tensors
+from fedbloom.models import tensors, wrappers
 
 FitReply: TypeAlias = tuple[list[Vector], int, Config]
 Sent: TypeAlias = tuple[list[Vector], Mapping[str, Any]]
+Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 ReplyT = TypeVar("ReplyT")
 
 
@@ -36,13 +38,14 @@ class LocalTraining(Generic[ReplyT]):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizers,
         sent: Sent,
         context: Context | StateStore | None,
         rule: type[LocalRule] | None = None,
         wrap: Callable[..., Any] = lambda *reply: reply,
     ) -> None:
-        self._model, self._optimizer, self._wrap = model, optimizer, wrap
+        self._model, self._wrap = model, wrap
+        self._optimizers = None if optimizer is None else wrappers.real_optimizers(optimizer)
         self._store = ContextStore(context) if isinstance(context, Context) else context
         self._arrays, self._config = sent
         self._kind = rule or rule_named(rule_asked_for(self._config))
@@ -50,22 +53,22 @@ class LocalTraining(Generic[ReplyT]):
 
     @property
     def steps(self) -> int:
-        """Optimizer steps so far."""
+        """Steps so far, of all optimizers together."""
         return self.rule.steps
 
     def __enter__(self) -> Self:
-        loaded = tensors.load(self._model, self._arrays, messages.names_in(self._config))
-        self._tensors, groups = loaded, self._optimizer.param_groups
-        self._layout = tensors.layout_of(loaded, (p for group in groups for p in group["params"]))
-        self._shared = tensors.Shared(self._layout.shared(loaded))
-        self.rule = self._kind(self._shared, self._optimizer, self._config, self._store)
-        with torch.no_grad():
-            self.rule.begin()
-        self._hook = self._optimizer.register_step_pre_hook(self._on_step)
+        model, given = self._model, self._optimizers
+        self._tensors = tensors.load(model, self._arrays, messages.names_in(self._config))
+        trained = model.parameters() if given is None else wrappers.parameters_of(given)
+        self._layout = tensors.layout_of(self._tensors, trained)
+        self._shared = tensors.Shared(self._layout.shared(self._tensors))
+        self.rule = self._kind(self._shared, self._config, self._store)
+        self._follower = Follower(self.rule, self.plain)
+        self._follower.start(given)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._hook.remove()
+        self._follower.stop()
 
     def reply(self, num_examples: int, metrics: Mapping[str, Any] | None = None) -> ReplyT:
         """What to return to Flower, for a client that trained on `num_examples` examples."""
@@ -89,18 +92,9 @@ class LocalTraining(Generic[ReplyT]):
         """The vectors of the reply. This also stores the client's new state."""
         if num_examples <= 0:
             return {}
-        if not self.steps and not self.plain:
-            raise ProtocolError(
-                f"The optimizer given to local_training took no step, so {self.rule.name} was "
-                "not applied. Train with that same optimizer, inside the `with` block."
-            )
         before, after = dict(zip(self._tensors, self._arrays, strict=True)), self._trained()
-        for name in () if self.plain else self._layout.named(Role.FROZEN):
-            if self._tensors[name].requires_grad and not np.array_equal(before[name], after[name]):
-                raise ProtocolError(
-                    f"{name} was trained, but not by the optimizer given to local_training, so "
-                    f"{self.rule.name} was not applied to it. Use one optimizer, with groups."
-                )
+        if not self.plain:
+            self._check_followed(before)
         self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
         changes = self._layout.changes(before, after, self._shared.dtype)
         parts = {**self.rule.reply(changes["update"]), "buffers": changes["buffers"]}
@@ -108,43 +102,38 @@ class LocalTraining(Generic[ReplyT]):
         return parts
 
     def _trained(self) -> dict[str, Vector]:
-        # A model may have replaced a buffer with a new tensor.
-        state = self._model.state_dict() if "0" in self._layout.flags else self._tensors
-        return {name: tensors.as_numpy(state[name]) for name in self._tensors}
+        state = self._tensors
+        if "0" in self._layout.flags:  # a model may have replaced a buffer with a new tensor
+            state = tensors.named(self._model, [*state])
+        return {name: tensors.as_numpy(tensor) for name, tensor in state.items()}
 
-    def _on_step(
-        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if self.plain:
-            self.rule.steps += 1
-            return None
-        if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "grad_scale"):
+    def _check_followed(self, before: Model) -> None:
+        """The rule must have seen all the training that there was."""
+        rule, found = self.rule, self._optimizers is None
+        which = "an optimizer of this model" if found else "the optimizer given to local_training"
+        if not self.steps:
             raise ProtocolError(
-                f"{self.rule.name} needs one true gradient a step. LBFGS has none, and a fused "
-                "optimizer under a GradScaler hides it: use another optimizer, or fused=False."
+                f"{which.capitalize()} must step inside the `with` block, but it took no step, so "
+                f"{rule.name} was not applied."
+                + (not found)
+                * " If your loop makes an optimizer of its own, pass None."
             )
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if closure is None:
-            self._before_step()
-            return None
-
-        def with_rule() -> Any:  # with a closure, the gradient exists only once that has run
-            loss = closure()
-            self._before_step()
-            return loss
-
-        return args[:1], {**kwargs, "closure": with_rule}
-
-    def _before_step(self) -> None:
-        with torch.no_grad():
-            self.rule.before_step()
-        self.rule.steps += 1
+        stepped = set(map(id, compress(rule.parameters, rule.parameter_steps)))
+        for name, tensor in self._tensors.items():
+            if tensor.requires_grad and id(tensor) not in stepped:
+                began = torch.from_numpy(before[name]).to(tensor)
+                if not torch.equal(began, tensor):
+                    raise ProtocolError(
+                        f"{name} was trained, but not by {which}, so {rule.name} was not applied "
+                        "to it. Pass all optimizers, and unfreeze layers before the `with` block. "
+                        "If it changes by other means, set its requires_grad to False."
+                    )
 
 
 @overload
 def local_training(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     received: Message,
     context: Context | StateStore | None,
 ) -> LocalTraining[Message]: ...
@@ -153,7 +142,7 @@ def local_training(
 @overload
 def local_training(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     received: Sent,
     context: Context | StateStore | None,
 ) -> LocalTraining[FitReply]: ...
@@ -161,7 +150,7 @@ def local_training(
 
 def local_training(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     received: Message | Sent,
     context: Context | StateStore | None,
 ) -> LocalTraining[Any]:
@@ -171,8 +160,9 @@ def local_training(
             loss = train(model, optimizer, loader)
         return training.reply(len(loader.dataset), {"loss": loss})
 
-    Entering loads the global model. `received` is the `Message`, or `(parameters, config)` in a
-    `NumPyClient`; `reply` then gives a `Message`, or what `fit` returns.
+    Entering loads the global model. `optimizer` may be a list, or None if the block makes its
+    own. `received` is the `Message`, or `(parameters, config)` in a `NumPyClient`; `reply` then
+    gives a `Message`, or what `fit` returns.
     """
     if isinstance(received, Message):
         wrap = partial(messages.answer, received)

@@ -1,14 +1,19 @@
 """The training loop that all algorithms share. They reach it through the optimizer's hooks."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fedbloom.kernels import dense
-from fedbloom.tasks.batches import Batch, to_device
+from fedbloom.models import wrappers
+from fedbloom.tasks.batches import Batch
+from fedbloom.tasks.collation import to_device
+from fedbloom.tasks.objective import Objective
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
@@ -16,10 +21,9 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
 
 
 def train(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    objective: Objective,
+    optimizers: list[Optimizer],
     batches: Iterable[Batch],
-    loss_fn: Callable[[Any, Any], Tensor],
     max_grad_norm: float,
     plain: bool,
 ) -> tuple[float, int]:
@@ -27,28 +31,36 @@ def train(
 
     `plain` says that no rule needs the gradients, so a kernel may do without them.
     """
+    model = objective.model
     model.train()
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    device = parameters[0].device
+    parameters = wrappers.parameters_of(wrappers.real_optimizers(optimizers))
     norms = [norm for norm in batch_norms(model) if norm.training]
-    kernel = dense.Steps.fitting(model, optimizer, loss_fn, max_grad_norm) if plain else None
+    # Opacus, for one, has more to clear than the gradients.
+    usual = (nn.Module.zero_grad, Optimizer.zero_grad)
+    owners: list[Any] = [model, *optimizers]
+    clearing = [o for o in owners if getattr(type(o), "zero_grad", None) not in usual]
+    bare = plain and objective.stock and len(optimizers) == 1
+    kernel = dense.Steps.fitting(model, optimizers[0], max_grad_norm) if bare else None
     losses, sizes = [], []
-    for batch in batches:
-        if kernel and kernel.takes(batch[1]):
-            kernel.step(*batch)
+    for inputs, targets, size in batches:
+        if kernel and kernel.takes(targets):
+            kernel.step(inputs, targets)
             continue
-        inputs, targets = to_device(batch, device)
-        for norm in norms:  # one example has no statistics of its own: use the running ones
-            norm.training = len(targets) > 1
+        inputs, targets = to_device(inputs, objective.device), to_device(targets, objective.device)
+        for owner in clearing:
+            owner.zero_grad()
         for parameter in parameters:
             parameter.grad = None
-        loss = loss_fn(model(inputs), targets)
-        loss.backward()
+        with _lone_example(norms) if size == 1 else nullcontext():
+            loss = objective.loss(objective.output(objective.inputs(inputs, targets)), targets)
+            loss.backward()
         if max_grad_norm:
             _clip([p.grad for p in parameters if p.grad is not None], max_grad_norm)
-        optimizer.step()
-        losses.append(loss.detach())
-        sizes.append(len(targets))
+        for optimizer in optimizers:
+            optimizer.step()
+        if size:  # a Poisson sample may be empty
+            losses.append(loss.detach())
+            sizes.append(size)
     if kernel and kernel.labels:
         losses.append(kernel.mean_loss())
         sizes.append(sum(map(len, kernel.labels)))
@@ -57,6 +69,20 @@ def train(
     values = torch.stack(losses).flatten().tolist()
     total = math.fsum(value * size for value, size in zip(values, sizes, strict=True))
     return total / sum(sizes), len(kernel.labels) if kernel else 0
+
+
+@contextmanager
+def _lone_example(norms: list[nn.Module]) -> Iterator[None]:
+    """A BatchNorm that then sees one value a channel has no statistics: use the running ones."""
+
+    def choose(norm: nn.Module, inputs: Any) -> None:
+        norm.training = inputs[0].numel() > inputs[0].shape[1]
+
+    with ExitStack() as stack:
+        for norm in norms:
+            stack.enter_context(norm.register_forward_pre_hook(choose))
+            stack.callback(norm.train)
+        yield
 
 
 def _clip(gradients: list[Tensor], bound: float) -> None:

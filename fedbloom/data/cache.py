@@ -5,7 +5,7 @@ import hashlib
 import shutil
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from rich.progress import track
 from fedbloom.core.wire import Vector
 from fedbloom.data import pixels
 from fedbloom.data.examples import checksum
+from fedbloom.data.framing import Framing
 from fedbloom.data.listing import Images, Listing, Problems
 from fedbloom.errors import DataError
 
@@ -29,6 +30,7 @@ class Size:
     shape: tuple[int, ...] = ()
     side: int = 0
     largest: int = 64
+    framing: Framing | None = field(default=None, repr=False)
 
     def suiting(self, found: list[tuple[int, int, int]]) -> tuple[int, ...]:
         channels, sides = max(shape[0] for shape in found), {shape[1:] for shape in found}
@@ -37,7 +39,7 @@ class Size:
         if not self.side and len(sides) == 1 and max(found[0][1:]) <= self.largest:
             return (channels, *sides.pop())
         usual = statistics.median_low(max(shape[1:]) for shape in found)
-        side = self.side or min(usual, self.largest)
+        side = self.framing.crop if self.framing else self.side or min(usual, self.largest)
         return channels, side, side
 
 
@@ -47,7 +49,8 @@ def decoded(
     """The images as (n, channels, height, width) bytes, and a checksum of each."""
     images = listing.inputs
     assert isinstance(images, Images)
-    name = hashlib.sha256(ascii((listing.source, size)).encode()).hexdigest()[:16]
+    key = listing.source, size, *(size.framing or ())
+    name = hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
     path = folder / f"{name}-{_DECODER}-{images.stamp[:24]}.npy"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
     with FileLock(folder / f"{name}.lock"):
@@ -85,7 +88,7 @@ def _write(path: Path, listing: Listing, images: Images, size: Size, problems: P
         header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)}
         np.lib.format.write_array_header_1_0(out, header)
         for i in _with_progress(list(found), f"Decoding {count:,} images"):
-            image = problems.reading(listing, i, lambda file: pixels.decode(file, shape))
+            image = problems.reading(listing, i, lambda f: pixels.decode(f, shape, size.framing))
             if image is not None:
                 sums[i] = checksum(image)
                 out.write(image.tobytes())

@@ -74,3 +74,14 @@ def assign(
     rest = [i for i in rest if not _INDEX.fullmatch(keys[i])]
     chosen = [named("a feature", header[i]) for i in rest if path is None]
     return Columns(label, path, client, chosen)
+
+
+def positions(features: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Where the wanted ones are among a table's features."""
+    keys = [key(name) for name in features]
+    if missing := [name for name in wanted if name not in features and keys.count(key(name)) != 1]:
+        raise DataError(
+            f"The model was trained on a column {missing[0]!r}, which is not among the table's "
+            "features."
+        )
+    return [features.index(name) if name in features else keys.index(key(name)) for name in wanted]

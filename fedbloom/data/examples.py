@@ -3,7 +3,8 @@
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from fedbloom.core.wire import Vector
+from fedbloom.data.framing import Framing
 
 
 class Schema(BaseModel):
@@ -27,7 +29,13 @@ class Schema(BaseModel):
     mean: tuple[float, ...] = ()  # of each channel or feature; subtracted
     std: tuple[float, ...] = ()  # then divided by
     imagenet: bool = False  # the model is torchvision's as published, for pretrained weights
+    framing: Framing | None = None  # of those weights. Without one, images are stretched
+    head: tuple[str, ...] = ()  # the layers that give the output; by default the last one declared
     clients: tuple[str, ...] = ()  # their names, under the natural partition
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate_json(path.read_bytes())
 
     @property
     def images(self) -> bool:
@@ -43,13 +51,15 @@ class Schema(BaseModel):
             inputs = inputs.float().div_(255)
         if self.log:
             inputs = inputs.asinh()
+        if self.framing and inputs.shape[2:] != self.shape[1:]:
+            inputs = self.framing.apply(inputs)
         if inputs.shape[1:] != self.shape:
             inputs = interpolate(inputs, self.shape[1:], mode="bilinear", antialias=True)
             inputs = inputs.expand(-1, *self.shape).contiguous()
         if self.mean:
             mean, std = self._scaling.to(inputs)
             inputs = (inputs - mean) / std
-        return inputs.float()
+        return row_major(inputs.float())
 
     @cached_property
     def _scaling(self) -> Tensor:
@@ -83,6 +93,15 @@ class Data:
     train: Examples
     test: Examples
     owners: Vector | None = None  # each training example's client, where the data names one
+
+
+def row_major(batch: Tensor) -> Tensor:
+    """With a new tensor's strides, as a DataLoader gives it.
+
+    `contiguous()` is not enough: one channel can look like channels-last, which convolutions then
+    keep, so that `.view()` fails on their output.
+    """
+    return batch if batch.ndim < 3 else batch.contiguous().view(-1).view(batch.shape)
 
 
 def checksum(*arrays: Any) -> int:

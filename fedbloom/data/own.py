@@ -1,12 +1,13 @@
 """Turns a user's files into `Data`: read, check, number the labels, and hold a test set out."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedbloom import seeds
 from fedbloom.core.wire import Vector
-from fedbloom.data import cache, folders, hub, labels, tables
+from fedbloom.data import cache, columns, folders, hub, labels, tables
 from fedbloom.data.examples import Data, Examples, Schema, checksum
 from fedbloom.data.listing import Images, Listing, Problems
 from fedbloom.errors import DataError
@@ -29,7 +30,8 @@ def load(settings: Settings, size: cache.Size) -> Data:
     train = examples(listed, numbers, size, settings, problems)
     shape = train.inputs.shape[1:]
     if listed_test:
-        test = examples(listed_test, test_numbers, cache.Size(shape), settings, problems)
+        alike = cache.Size(shape, framing=size.framing)
+        test = examples(listed_test, test_numbers, alike, settings, problems)
     problems.stop()
     if len(classes) < 2:
         raise DataError(f"{listed.source} has only the class {classes[0]!r}; it needs two or more.")
@@ -71,6 +73,18 @@ def examples(
     # Ordered by content, so that the same images train alike however they are named or listed.
     rows = np.lexsort((sums, numbers))
     return Examples(pixels, rows, numbers[rows], checksum(sums[rows], numbers[rows]))
+
+
+def with_schema(data: Data, schema: Schema) -> Data:
+    """A table gets the schema's columns, in its order."""
+    if schema.features == data.schema.features:
+        return replace(data, schema=schema)
+    order = columns.positions(data.schema.features, schema.features)
+    train, test = (
+        replace(part, inputs=part.inputs.take(order, 1), checksum=checksum(part.checksum, order))
+        for part in (data.train, data.test)
+    )
+    return Data(schema, train, test, data.owners)
 
 
 def moments(table: Examples) -> Vector:

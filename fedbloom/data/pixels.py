@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedbloom.core.wire import Vector
+from fedbloom.data.framing import Framing
 
 MAX_PIXELS = 120_000_000
 MAX_BYTES = 2**29
@@ -25,7 +26,8 @@ def measure(file: IO[bytes]) -> tuple[int, int, int]:
     return 1 if image.mode.partition(";")[0] in _GREY else 3, height, width
 
 
-def decode(file: IO[bytes], shape: tuple[int, ...]) -> Vector:
+def decode(file: IO[bytes], shape: tuple[int, ...], framing: Framing | None = None) -> Vector:
+    """Images that are kept at another size than the framing's are framed batch by batch."""
     channels, height, width = shape
     image = _open(file)
     ImageOps.exif_transpose(image, in_place=True)
@@ -37,6 +39,8 @@ def decode(file: IO[bytes], shape: tuple[int, ...]) -> Vector:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
+    if framing and height == width == framing.crop:
+        image = framing.apply(image)
     image = image.resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 

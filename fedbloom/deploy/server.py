@@ -48,7 +48,7 @@ def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder
     with folder.locked("owner"):
         with folder.locked("writer", patience=10):
             if agreement := sites.agreed(folder):
-                preparation.reopen(folder, settings.values(), agreement.experiment)
+                preparation.reopen(folder, settings.values(), lambda s, _: agreement.experiment(s))
             else:
                 folder.write("config.toml", to_toml(settings.replace(out=""), folder.path))
         try:

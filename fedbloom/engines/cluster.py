@@ -46,7 +46,7 @@ def fingerprint(folder: Path) -> list[int]:
     settings = RunFolder(folder).settings()
     if settings.dataset in DOWNLOADED and not Path(settings.data_dir).is_dir():
         raise SettingsError(f"it lacks the data in {settings.data_dir}")
-    loaded = Experiment(settings).workload
+    loaded = Experiment.of_run(settings, folder).workload
     return [loaded.model_checksum(), *([] if settings.task else [loaded.survey.checksum])]
 
 

@@ -28,18 +28,17 @@ class Steps:
 
     @classmethod
     def fitting(
-        cls, model: nn.Module, optimizer: torch.optim.Optimizer, loss: object, max_grad_norm: float
+        cls, model: nn.Module, optimizer: torch.optim.Optimizer, max_grad_norm: float
     ) -> Self | None:
         """For Flatten, then Linear layers with ReLU between them, all trained by bare SGD."""
+        if type(optimizer) is not torch.optim.SGD:
+            return None
         layers, (group, *others) = plain_layers(model), optimizer.param_groups
         stack = [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(layers) // 2 - 1), nn.Linear]
         hooks = [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
         fits = (
             [type(layer) for layer in layers] == stack
-            and group["params"][0].is_cpu
-            and loss is nn.functional.cross_entropy
-            and (type(optimizer), len(hooks), others)
-            == (torch.optim.SGD, 1, [])  # the hook is ours
+            and (len(hooks), others) == (1, [])  # the hook is ours
             and not (group["momentum"] or group["weight_decay"] or group["maximize"])
             and [*map(id, group["params"])]
             == [id(p) for layer in layers[1::2] for p in (layer.weight, layer.bias)]

@@ -34,7 +34,6 @@ def _is_block(conv: Any, *rest: Any) -> bool:
         and (conv.groups, conv.padding_mode, conv.bias is None) == (1, "zeros", False)
         and conv.padding in ((0, 0), (1, 1), (2, 2))
         and conv.out_channels <= 16  # with more, PyTorch's own is the faster
-        and conv.weight.is_cpu
         and (pool.kernel_size, pool.stride, pool.padding, pool.dilation) == (2, 2, 0, 1)
         and not pool.ceil_mode
     )

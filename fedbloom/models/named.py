@@ -11,9 +11,10 @@ from torch import nn
 from fedbloom import references
 from fedbloom.data.cache import Size
 from fedbloom.data.examples import Schema
+from fedbloom.data.framing import Framing
 from fedbloom.errors import SettingsError, explained, nearest
 from fedbloom.models import pretrained, torchvision_models
-from fedbloom.models.torchvision_models import IMAGENET, SMALL_IMAGE
+from fedbloom.models.torchvision_models import SMALL_IMAGE
 from fedbloom.settings import Settings
 
 _OURS = ("auto", "logistic", "mlp", "lenet")
@@ -22,36 +23,68 @@ _OURS = ("auto", "logistic", "mlp", "lenet")
 def choose(settings: Settings, schema: Schema) -> str:
     if settings.model != "auto":
         return settings.model
-    if not schema.images or min(schema.shape[1:]) < 16:
+    sides = (schema.decoded or schema.shape)[1:]
+    if not schema.images or min(sides) < 16:
         return "mlp"
-    return "lenet" if max(schema.shape[1:]) <= SMALL_IMAGE else "resnet18"
+    return "lenet" if max(sides) <= SMALL_IMAGE else "resnet18"
 
 
-def decoding_size(settings: Settings) -> Size:
+def decoding_size(settings: Settings, fitted: Schema | None = None) -> Size:
     """Images are kept no larger than the model needs; smaller ones are enlarged batch by batch."""
-    if (earlier := pretrained.earlier_schema(settings.weights)) and earlier.decoded:
-        return Size(earlier.decoded)
-    return Size(side=settings.image_size, largest=max(SMALL_IMAGE, _least_side(settings)))
+    earlier = pretrained.earlier_schema(settings.weights)
+    framing = known.framing if (known := fitted or earlier) else _framing(settings)
+    if earlier and earlier.decoded:
+        return Size(earlier.decoded, framing=framing)
+    return Size((), settings.image_size, max(SMALL_IMAGE, _least_side(settings)), framing)
 
 
-def fit(schema: Schema, settings: Settings) -> Schema:
-    """The schema with the input that the model takes."""
+def fit(schema: Schema, settings: Settings, stored: Schema | None = None) -> Schema:
+    """The schema with the input that the model takes, or that a `stored` run has been giving it."""
+    if stored and stored.images == schema.images:
+        return _with_input_of(stored, schema).but(head=stored.head)
+    schema = _fit_input(schema, settings.replace(model=choose(settings, schema)))
+    if ":" in settings.model and (settings.weights or settings.freeze):
+        return schema.but(head=pretrained.output_layers(_own(settings, schema), schema.shape))
+    return schema
+
+
+def _fit_input(schema: Schema, settings: Settings) -> Schema:
     name, stock = settings.model, _in_torchvision(settings.model)
     if settings.weights == "torchvision" and not stock:
         raise SettingsError(f"weights: torchvision has none for the model {name}.")
+    if not schema.images and (stock or name == "lenet"):
+        raise SettingsError(f"The model {name} needs images. For a table use mlp or logistic.")
+    earlier = pretrained.earlier_schema(settings.weights)
+    if earlier and earlier.images == schema.images:
+        return _with_input_of(earlier, schema)
     if not schema.images:
-        if stock or name == "lenet":
-            raise SettingsError(f"The model {name} needs images. For a table use mlp or logistic.")
         return schema
-    if earlier := pretrained.earlier_schema(settings.weights):
-        return schema.but(**earlier.model_dump(include={"shape", "mean", "std", "imagenet"}))
     channels, *sides = schema.shape
-    least = _least_side(settings)
-    if settings.image_size or min(sides) < least or name.startswith(("vit_", "maxvit_")):
+    least, framing = _least_side(settings), _framing(settings)
+    if framing or settings.image_size or min(sides) < least or name.startswith(("vit_", "maxvit_")):
         sides = [settings.image_size or least] * 2
     if stock and settings.weights:
-        return schema.but(shape=(3, *sides), imagenet=True, **IMAGENET)
+        published = torchvision_models.preprocessing(name)
+        scaling = {"mean": published.mean, "std": published.std}
+        return schema.but(shape=(3, *sides), imagenet=True, framing=framing, **scaling)
     return schema.but(shape=(3 if stock and name != "resnet18" else channels, *sides))
+
+
+def _with_input_of(run: Schema, schema: Schema) -> Schema:
+    taken = {"log", "mean", "std", "imagenet", "framing"}
+    if run.images or (run.features and schema.features):
+        taken |= {"shape", "features"}
+    elif run.shape != schema.shape:  # loading the weights will say so
+        return schema
+    return schema.but(**run.model_dump(include=taken))
+
+
+def _framing(settings: Settings) -> Framing | None:
+    """An `image-size` of the user's own takes in the whole image."""
+    if settings.image_size or not (settings.weights and _in_torchvision(settings.model)):
+        return None
+    found = torchvision_models.preprocessing(settings.model)
+    return Framing(found.resize_size[0], found.crop_size[0], found.interpolation.value)
 
 
 def build(settings: Settings, schema: Schema) -> nn.Module:

@@ -1,17 +1,18 @@
 """Starts a model from given weights, and freezes all of it but the head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedbloom import files
 from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError, explained
-from fedbloom.models import torchvision_models
+from fedbloom.models import tensors, torchvision_models, wrappers
 from fedbloom.settings import Settings
 
 
@@ -20,7 +21,7 @@ def earlier_schema(weights: str) -> Schema | None:
     path = Path(weights).parent / "data.json"
     if weights and (path.parent / "config.toml").is_file() and path.is_file():
         with files.reading(path):
-            return Schema.model_validate_json(path.read_bytes())
+            return Schema.read(path)
     return None
 
 
@@ -30,27 +31,43 @@ def read(settings: Settings) -> dict[str, Any]:
         if settings.weights == "torchvision":
             return torchvision_models.published_weights(settings.model)
         found = torch.load(settings.weights, "cpu", weights_only=True)
-        found = found.get("state_dict", found)
-        return {name.removeprefix("module."): tensor for name, tensor in found.items()}
+        return dict(found.get("state_dict", found))
 
 
-def load(model: nn.Module, given: Mapping[str, Any], source: str) -> None:
-    """Everything must fit but the head, which stays new if it has another number of classes."""
-    state, prefix = model.state_dict(), _head(model)
-    head = {name for name in state if name.rpartition(".")[0] == prefix}
-    unfit = {n for n, t in state.items() if getattr(given.get(n), "shape", None) != t.shape}
+def load(model: nn.Module, given: Mapping[str, Any], source: str, schema: Schema) -> None:
+    """Everything must fit but the head, which stays new for classes that it did not have."""
+    state, layers = tensors.state_of(model), _head(model, schema)
+    bare = {wrappers.bare_name(name): tensor for name, tensor in given.items()}
+    given = {name: given.get(name, bare.get(wrappers.bare_name(name))) for name in state}
+    head = {name for name in state if name.rpartition(".")[0] in layers}
+    unfit = {n for n, t in state.items() if getattr(given[n], "shape", None) != t.shape}
     counters = {n for n in unfit if n.endswith("num_batches_tracked")}  # old files lack them
     if wrong := [name for name in state if name in unfit - head - counters]:
         raise SettingsError(
             f"weights: {source} is for another model. It lacks {wrong[0]!r} of shape "
             f"{tuple(state[wrong[0]].shape)}, and {len(wrong) - 1} more."
         )
-    left = counters | (head if head & unfit else set())
-    model.load_state_dict(state | {name: given[name] for name in state.keys() - left})
+    classes = earlier.classes if (earlier := earlier_schema(source)) else schema.classes
+    new = head if head & unfit or classes != schema.classes else set()
+    for name in state.keys() - counters - new:
+        state[name].detach().copy_(given[name])
+    for name in new if earlier else ():
+        _copy_rows(given[name], classes, state[name].detach(), schema.classes)
 
 
-def freeze(model: nn.Module) -> None:
-    model.requires_grad_(False).get_submodule(_head(model)).requires_grad_()
+def _copy_rows(old: Any, old_classes: Sequence[str], new: Tensor, classes: Sequence[str]) -> None:
+    """Each class that an earlier run had keeps its row of the head."""
+    fitting = (len(old_classes), *new.shape[1:]), (len(classes), *new.shape[1:])
+    if (getattr(old, "shape", None), new.shape) == fitting:
+        rows = dict(zip(old_classes, old, strict=True))
+        for name, row in zip(classes, new, strict=True):
+            row.copy_(rows.get(name, row))
+
+
+def freeze(model: nn.Module, schema: Schema) -> None:
+    model.requires_grad_(False)
+    for name in _head(model, schema):
+        model.get_submodule(name).requires_grad_()
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):  # its statistics are frozen too
             vars(module.eval())["train"] = partial(_stay, module)
@@ -66,8 +83,30 @@ def _stay(module: nn.Module, mode: bool = True) -> nn.Module:
     return module
 
 
-def _head(model: nn.Module) -> str:
-    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    if not layers:
-        raise SettingsError("The model has no Linear or Conv2d layer that could be its head.")
-    return str(layers[-1])
+def output_layers(model: nn.Module, shape: tuple[int, ...]) -> tuple[str, ...]:
+    """The layers from which the output follows with no other in between. It spoils the model."""
+    cuts: list[tuple[str, Tensor]] = []
+
+    def cut(name: str, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        cuts.append((name, output.detach().requires_grad_()))
+        return cuts[-1][1].clone()
+
+    for name in _layers(model):
+        model.get_submodule(name).register_forward_hook(partial(cut, name))
+    # If the model does not fit the data, the trial batch will say why.
+    with suppress(Exception), torch.enable_grad():
+        inputs = torch.zeros(2, *shape).to(next(model.parameters()))
+        output = wrappers.inner(model.requires_grad_(False)).eval()(inputs)
+        getattr(output, "logits", output).sum().backward()
+    return tuple(dict.fromkeys(name for name, output in cuts if output.grad is not None))
+
+
+def _layers(model: nn.Module) -> list[str]:
+    kinds = nn.Linear | nn.modules.conv._ConvNd
+    return [name for name, module in model.named_modules() if isinstance(module, kinds)]
+
+
+def _head(model: nn.Module, schema: Schema) -> Sequence[str]:
+    if not (layers := schema.head or _layers(model)[-1:]):
+        raise SettingsError("The model has no Linear layer or convolution that could be its head.")
+    return layers

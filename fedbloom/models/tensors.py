@@ -9,29 +9,61 @@ from torch import Tensor, nn
 from fedbloom.core.layout import Layout, Role
 from fedbloom.core.wire import Vector
 from fedbloom.errors import ProtocolError
+from fedbloom.models import wrappers
 
 
 def as_numpy(tensor: Tensor) -> Vector:
-    """Shares memory with a CPU tensor."""
-    return tensor.detach().cpu().numpy()
+    """Shares memory with a CPU tensor. NumPy has no bfloat16, but float32 holds it exactly."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def state_of(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict's own tensors. A module's extra state may be any object, and stays out."""
+    state = model.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def check_can_travel(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.is_complex():
+            raise ProtocolError(
+                f"The model's {name!r} is complex, and only real numbers travel. Keep it as "
+                "torch.view_as_real gives it, and call torch.view_as_complex where it is used."
+            )
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            raise ProtocolError(
+                f"The model's {name!r} is sparse or quantized, and cannot travel. If it never "
+                "changes, register it as a buffer with persistent=False."
+            )
+
+
+def named(model: nn.Module, names: Sequence[str]) -> dict[str, Tensor]:
+    """The tensors of these names, whether the model is wrapped here, at the server, or both."""
+    state = state_of(model)
+    if state.keys() >= set(names):
+        return {name: state[name] for name in names}
+    plain = {new: state[old] for old, new in wrappers.plain_names(model).items() if old in state}
+    if plain.keys() >= set(names):
+        return {name: plain[name] for name in names}
+    bare: dict[str, list[Tensor]] = {}
+    for name, tensor in state.items():
+        bare.setdefault(wrappers.bare_name(name), []).append(tensor)
+    if unknown := [name for name in names if len(bare.get(wrappers.bare_name(name), ())) != 1]:
+        raise ProtocolError(f"The server sent an array {unknown[0]!r}, which the model has not.")
+    return {name: bare[wrappers.bare_name(name)][0] for name in names}
 
 
 def load(
     model: nn.Module, arrays: Sequence[Vector], names: Sequence[str] = ()
 ) -> dict[str, Tensor]:
-    """Copy `arrays` into the model, and return the tensors that they went to.
-
-    Arrays without the model's names are its state dict, or else its parameters, in order.
-    """
-    state = model.state_dict(keep_vars=True)
-    if names and all(name in state for name in names):
-        tensors = {name: state[name] for name in names}
-    elif unknown := [name for name in names if name not in state and not name.isdecimal()]:
-        raise ProtocolError(f"The server sent an array {unknown[0]!r}, which the model has not.")
+    """Copy `arrays` into the model, and return the tensors that they went to."""
+    numbered = all(name.isdecimal() for name in names)
+    if numbered and not (names and state_of(model).keys() >= set(names)):
+        tensors = _in_order(model, len(arrays))
     else:
-        tensors = state if len(arrays) == len(state) else dict(model.named_parameters())
-    if len(tensors) != len(arrays):
-        raise ProtocolError(f"The server sent {len(arrays)} arrays; the model has {len(state)}.")
+        tensors = named(model, names)
+    check_can_travel(tensors)
     for (name, tensor), array in zip(tensors.items(), arrays, strict=True):
         if tensor.shape != array.shape:
             raise ProtocolError(
@@ -39,6 +71,15 @@ def load(
             )
         tensor.detach().copy_(torch.from_numpy(array))
     return tensors
+
+
+def _in_order(model: nn.Module, count: int) -> dict[str, Tensor]:
+    """Arrays without names are the state dict, or the parameters, or the trainable ones."""
+    state, parameters = state_of(model), dict[str, Tensor](model.named_parameters())
+    for tensors in (state, parameters, {n: p for n, p in parameters.items() if p.requires_grad}):
+        if len(tensors) == count:
+            return tensors
+    raise ProtocolError(f"The server sent {count} arrays; the model has {len(state)}.")
 
 
 def layout_of(tensors: Mapping[str, Tensor], trained: Iterable[Tensor]) -> Layout:
@@ -78,6 +119,15 @@ class Shared:
         """A tensor for each parameter, with its device, dtype and memory format."""
         stretches = {id(p): stretch for p, stretch in self._stretches(vector)}
         return [torch.empty_like(p).copy_(stretches[id(p)]) for p in self.parameters]
+
+    def by_entry(self, numbers: Sequence[float]) -> Vector:
+        """From a number for each parameter, one for each of their names."""
+        by_id = dict(zip(map(id, self.parameters), numbers, strict=True))
+        return np.array([by_id[id(p)] for p in self.entries])
+
+    def spread(self, numbers: Sequence[float]) -> Vector:
+        """A vector in which each parameter's number stands for all its values."""
+        return self.by_entry(numbers).astype(self.dtype).repeat([p.numel() for p in self.entries])
 
     def _stretches(self, vector: Vector) -> list[tuple[Tensor, Tensor]]:
         pieces = torch.from_numpy(vector).split_with_sizes([p.numel() for p in self.entries])

@@ -8,7 +8,6 @@ from fedbloom.data.examples import Schema
 from fedbloom.errors import SettingsError
 
 SMALL_IMAGE = 64  # pixels a side
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 def _models() -> Any:
@@ -23,8 +22,13 @@ def names() -> list[str]:
 
 def sides(name: str) -> tuple[int, int]:
     """The least side of an image that the model takes, and the side that it was published for."""
-    weights = _models().get_model_weights(name).DEFAULT
-    return min(weights.meta["min_size"]), weights.transforms().crop_size[0]
+    least = min(_models().get_model_weights(name).DEFAULT.meta["min_size"])
+    return least, preprocessing(name).crop_size[0]
+
+
+def preprocessing(name: str) -> Any:
+    """As published with the model's best weights."""
+    return _models().get_model_weights(name).DEFAULT.transforms()
 
 
 def build(name: str, schema: Schema) -> nn.Module:
@@ -33,9 +37,11 @@ def build(name: str, schema: Schema) -> nn.Module:
         options |= {"aux_logits": False, "init_weights": True, "transform_input": schema.imagenet}
     if name.startswith("vit_"):
         options["image_size"] = schema.shape[-1]
+    if name.startswith("maxvit_"):
+        options["input_size"] = schema.shape[1:]
     try:
         model: nn.Module = _models().get_model(name, **options)
-    except AssertionError as error:
+    except (AssertionError, ValueError) as error:
         raise SettingsError(
             f"image-size {schema.shape[-1]} does not suit {name}: {error}"
         ) from error

@@ -22,6 +22,7 @@ from fedbloom.core.replies import LOST_STATE, BadReplyError, Reply, check, part_
 from fedbloom.core.wire import Vector
 from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
+from fedbloom.models import wrappers
 from fedbloom.privacy.masks import FixedPoint
 from fedbloom.tasks import deadline, metrics
 
@@ -108,10 +109,9 @@ class Host:
                 raise deadline.OverdueError
             return task.augment(inputs)
 
-        def optimizer(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-            made = task.optimizer(parameters)
-            for group in made.param_groups:
-                group["lr"] *= s.learning_rate_decay ** (self.job.round - 1)
+        def optimizer(_: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+            made = self.workload.optimizer()
+            wrappers.scale_rates(made, s.learning_rate_decay ** (self.job.round - 1))
             return made
 
         trainer = TorchClient(
@@ -121,6 +121,8 @@ class Host:
             local_epochs=s.local_epochs,
             batch_size=s.batch_size,
             max_grad_norm=float(s.max_grad_norm),
+            collate=self.workload.collate,
+            forward=self.workload.forward,
             loss=self.workload.loss,
             optimizer=optimizer,
             augment=augment,

@@ -27,7 +27,8 @@ def load(job: Job) -> Experiment:
             f"The run folder {job.folder} is missing here: simulated nodes keep their clients' "
             "state in it, so it must be on storage that they share."
         )
-    return Experiment(Settings.parse(job.settings | handover.receive().get("objects", {})))
+    settings = Settings.parse(job.settings | handover.receive().get("objects", {}))
+    return Experiment.of_run(settings, Path(job.folder))
 
 
 def simulated(experiment: Experiment, job: Job) -> Reply:

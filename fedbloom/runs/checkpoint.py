@@ -60,6 +60,11 @@ class Checkpoint:
             entries = server[f"{name[:-1]}-clients"].tolist(), server[name].tolist()
             setattr(ledger, name, dict(zip(*entries, strict=True)))
 
+    def rename(self, names: list[str]) -> None:
+        """Release 0.1 kept a wrapper's names. The model's checksum vouches for their order."""
+        self.model = dict(zip(names, self.model.values(), strict=True))
+        self.best = dict(zip(names, self.best.values(), strict=False))
+
     def save(self, path: Path) -> None:
         # All rows but the newest are final, and are not encoded again.
         del self._lines[-1:]

@@ -48,7 +48,8 @@ def _for_caller(grid: Grid, listener: progress.Listener) -> None:
         if "sites" in things:
             rounds.at_sites(folder, grid, listener, things["sites"])
         else:
-            experiment = Experiment.tried(folder.settings().replace(**things["objects"]))
+            settings = folder.settings().replace(**things["objects"])
+            experiment = Experiment.tried(settings, folder.path)
             rounds.simulated(folder, experiment, grid, listener)
     except FedbloomError as error:
         listener({"error": str(error), "kind": type(error).__name__})

@@ -2,19 +2,23 @@
 
 import io
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from fedbloom import files
 from fedbloom.core.wire import Model
 from fedbloom.errors import legible
+from fedbloom.models import saved
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import RunFolder, write_csv
 from fedbloom.runs.progress import headline
 from fedbloom.server import stopping
 from fedbloom.server.evaluation import Evaluation
 from fedbloom.settings import Settings
+from fedbloom.tasks.task import Task
 from fedbloom.tasks.workload import Workload
 
 
@@ -52,20 +56,22 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
         lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1])}")
     if failed := sum(row.get("failed", 0) for row in history):
         lines.append(f"A client was left out of a round {failed} time(s): see run.log.")
-    mark(folder, status, checkpoint)
+    mark(folder, status, checkpoint, workload)
     return "\n".join([*lines, f"Run folder: {path}"])
 
 
-def mark(folder: RunFolder, status: str, checkpoint: Checkpoint) -> None:
+def mark(folder: RunFolder, status: str, checkpoint: Checkpoint, workload: Workload) -> None:
     files.sync(folder.path / "metrics.csv")  # its last rows were only appended
     ended = {"status": status, "rounds": len(checkpoint.history), "checksums": checkpoint.checksums}
+    given = (workload.settings.objects.get(name) for name in ("model", "task"))
+    if any(isinstance(thing, nn.Module | Task | partial) for thing in given):
+        ended["make"] = workload.make  # the settings name its class, but not its arguments
     folder.write("summary.json", json.dumps(ended) + "\n")
 
 
 def _save_model(path: Path, workload: Workload, model: Model) -> None:
     workload.load_model(model)
-    state = {name: t.cpu().contiguous() for name, t in workload.model.state_dict().items()}
     buffer = io.BytesIO()  # torch would report a full disk as a garbled RuntimeError
-    torch.save(state, buffer)
+    torch.save(saved.state_dict(workload.model), buffer)
     with files.replacing(path) as file:
         file.write(buffer.getbuffer())

@@ -50,7 +50,7 @@ def begin(folder: RunFolder, experiment: Experiment) -> None:
 
 
 def reopen(
-    folder: RunFolder, given: Mapping[str, Any], load: Callable[[Settings], Experiment]
+    folder: RunFolder, given: Mapping[str, Any], load: Callable[[Settings, Path | None], Experiment]
 ) -> Experiment:
     if given.get("out") and Path(given["out"]).resolve() != folder.path.resolve():
         raise SettingsError("A resumed run stays in its folder: do not set `out`.")
@@ -58,7 +58,8 @@ def reopen(
     begun = folder.checkpoint.exists() or (folder.path / "metrics.csv").exists()
     checkpoint = Checkpoint.load(folder.checkpoint) if begun and not ended else None
     saved = folder.settings()  # after the checkpoint, which tells if a newer version wrote them
-    experiment = load(saved.replace(**given))
+    trained = ended or (checkpoint and checkpoint.history)
+    experiment = load(saved.replace(**given), folder.path if trained else None)
     before = Settings.parse(checkpoint.settings) if checkpoint else saved
     _check_settings(before, experiment.settings)
     if ended:

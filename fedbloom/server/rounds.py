@@ -50,6 +50,7 @@ class Rounds:
         self.history = self.checkpoint.history
         if self.history:  # an engine that restarts has loaded the data anew
             preparation.check_unchanged(self.checkpoint.checksums, workload.checksums(), folder)
+        self.checkpoint.rename(list(workload.exchanged()))
         quorum = Quorum(float(self.settings.quorum))
         self.federation = Federation(method.algorithm, quorum, self.note, workload.layout)
         self.checkpoint.restore(self.federation)
@@ -84,7 +85,7 @@ class Rounds:
                 raise self.federation.quorum.failure or QuorumError("No round had a quorum.")
             stopping.check_end(history, self.experiment)
         except DivergedError:
-            outputs.mark(folder, "diverged", self.checkpoint)
+            outputs.mark(folder, "diverged", self.checkpoint, self.experiment.workload)
             raise
         if self.evaluation.tally is None:  # killed after its last round: the tables are still due
             self.evaluation.run(len(history), self.checkpoint.model)

@@ -18,6 +18,7 @@ from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import DataError, QuorumError, SettingsError
 from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
+from fedbloom.models import named
 from fedbloom.privacy import masks
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
@@ -36,6 +37,7 @@ class Agreement(BaseModel):
     run: str  # under which the sites keep this run's state
     sizes: dict[str, int]  # by site, in the order of their client ids
     data: Schema | None  # none for a user's Task
+    fitted: bool = False  # to the model. Release 0.1 had that form of `data` only in data.json
 
     def experiment(self, settings: Settings) -> Experiment:
         experiment = Experiment(settings, lambda s: consensus.task_at_server(s, self.data))
@@ -48,7 +50,11 @@ def agreed(folder: RunFolder) -> Agreement | None:
     if not (path := folder.path / FILE).exists():
         return None
     with files.reading(path):
-        return Agreement.model_validate_json(path.read_bytes())
+        agreement = Agreement.model_validate_json(path.read_bytes())
+    if agreement.data and not agreement.fitted:
+        with files.reading(path := folder.path / "data.json"):
+            agreement.data = Schema.read(path)
+    return agreement
 
 
 class Sites(Nodes):
@@ -82,8 +88,9 @@ class Sites(Nodes):
             self.schema = consensus.agree(held, s)
             if not self.schema.images:
                 self.schema = own.scaled(self.schema, s, self._moments())
+            self.schema = named.fit(self.schema, s)
         sizes = {name: holdings.count for name, holdings in held.items()}
-        agreement = Agreement(run=self.folder, sizes=sizes, data=self.schema)
+        agreement = Agreement(run=self.folder, sizes=sizes, data=self.schema, fitted=True)
         experiment = agreement.experiment(s)
         self.settings = experiment.settings
         for name, reply in self._all("query").items():

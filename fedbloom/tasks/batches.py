@@ -1,30 +1,37 @@
 """Draws batches from a Dataset: by indexing where it is tensors, else example by example."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+import copy
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
+from fedbloom.data.examples import row_major
 from fedbloom.errors import DataError
+from fedbloom.tasks.collation import Collate, Pair, as_pair, stack
 
-Batch: TypeAlias = tuple[Any, Any]
-_TARGET_KEYS = ("label", "labels", "target", "y")
+
+class Batch(NamedTuple):
+    inputs: Any
+    targets: Any
+    size: int  # the examples that went into it, which neither of the other two need show
 
 
 @dataclass(frozen=True)
-class Resident(Dataset[Batch]):
+class Resident(Dataset[Pair]):
     """A Dataset that makes a whole batch from a tensor of indices."""
 
     size: int
-    fetch: Callable[[Tensor], Batch]
+    fetch: Callable[[Tensor], Pair]
 
     def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> Pair:
         inputs, targets = self.fetch(torch.tensor([range(self.size)[index]]))
         return inputs[0], targets[0]
 
@@ -40,47 +47,54 @@ def count(data: Dataset[Any] | DataLoader[Any]) -> int:
     return len(source)
 
 
-def as_pair(batch: Any) -> Batch:
-    """(inputs, targets), also from a mapping such as {"img": ..., "label": ...}."""
-    if isinstance(batch, Mapping) and len(batch) == 2:
-        first, second = batch
-        if second in _TARGET_KEYS:
-            return batch[first], batch[second]
-        if first in _TARGET_KEYS:
-            return batch[second], batch[first]
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        return batch[0], batch[1]
-    raise DataError(f"Each example must be a pair (input, target), not a {type(batch).__name__}.")
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(to_device(item, device) for item in value)
-    return value
-
-
-def fetcher(data: Dataset[Any]) -> Callable[[Tensor], Batch]:
+def fetcher(data: Dataset[Any], collate: Collate | None = None) -> Callable[[Tensor], Pair]:
     # Exact types only: a subclass may transform its examples in `__getitem__`.
-    if isinstance(data, Resident):
-        return data.fetch
-    if type(data) is TensorDataset and len(data.tensors) == 2:
-        inputs, targets = data.tensors
-        return lambda indices: (inputs[indices], targets[indices])
     if type(data) is Subset:
-        inner, chosen = fetcher(data.dataset), torch.as_tensor(data.indices, dtype=torch.int64)
+        inner = fetcher(data.dataset, collate)
+        chosen = torch.as_tensor(data.indices, dtype=torch.int64)
         return lambda indices: inner(chosen[indices])
-    return lambda indices: as_pair(default_collate([data[i] for i in indices.tolist()]))
+    if not collate and isinstance(data, Resident):
+        return data.fetch
+    if not collate and type(data) is TensorDataset and len(data.tensors) == 2:
+        inputs, targets = data.tensors
+        return lambda indices: (row_major(inputs[indices]), row_major(targets[indices]))
+    return lambda indices: as_pair((collate or stack)([data[i] for i in indices.tolist()]))
 
 
-def in_order(data: Dataset[Any] | DataLoader[Any], batch_size: int) -> Iterator[Batch]:
+def in_order(
+    data: Dataset[Any] | DataLoader[Any], batch_size: int, collate: Collate | None
+) -> Iterator[Batch]:
     if isinstance(data, DataLoader):
-        yield from map(as_pair, data)
+        yield from Loaded(data, collate)
     elif size := count(data):
-        yield from map(fetcher(data), torch.arange(size).split(batch_size))
+        fetch = fetcher(data, collate)
+        for indices in torch.arange(size).split(batch_size):
+            yield Batch(*fetch(indices), len(indices))
+
+
+class Loaded:
+    """An epoch of a DataLoader's batches. A copy of it counts the examples as it collates them."""
+
+    def __init__(self, loader: DataLoader[Any], collate: Collate | None) -> None:
+        loader = vars(loader).get("base_dataloader", loader)  # from inside Accelerate's
+        own = stack if loader.collate_fn is default_collate else loader.collate_fn
+        self._loader = copy.copy(loader)
+        self._loader._iterator = None  # persistent workers would go on with the old `collate_fn`
+        self._loader.collate_fn = partial(_counted, collate or own, loader.batch_sampler is None)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self._loader
+
+
+def _counted(collate: Collate, ready_made: bool, examples: Any) -> Batch:
+    inputs, targets = as_pair(collate(examples))
+    if not ready_made:
+        return Batch(inputs, targets, len(examples))
+    # Under `batch_size=None` the Dataset's items are whole batches, or else single examples.
+    return Batch(inputs, targets, len(inputs) if isinstance(inputs, Tensor) else 1)
 
 
 class Shuffled:
@@ -89,10 +103,13 @@ class Shuffled:
     With `no_singles`, a last batch of one example joins the one before, as BatchNorm needs.
     """
 
-    def __init__(self, data: Dataset[Any], batch_size: int, no_singles: bool) -> None:
-        self._fetch, self._count = fetcher(data), len(cast(Sized, data))
+    def __init__(
+        self, data: Dataset[Any], batch_size: int, collate: Collate | None, no_singles: bool
+    ) -> None:
+        self._fetch, self._count = fetcher(data, collate), len(cast(Sized, data))
         # Small batches are fetched several at a time, since a fetch costs as much as their step.
-        self._together = max(1, 64 // batch_size) if isinstance(data, Resident) else 1
+        sliceable = isinstance(data, Resident) and not collate
+        self._together = max(1, 64 // batch_size) if sliceable else 1
         full, rest = divmod(self._count, batch_size)
         self._sizes = [batch_size] * full + [rest] * (rest > 0)
         if no_singles and rest == 1 and full:
@@ -108,8 +125,7 @@ class Shuffled:
             inputs, targets = self._fetch(order[: sum(sizes)])
             order = order[sum(sizes) :]
             if len(sizes) == 1:
-                yield inputs, targets
+                yield Batch(inputs, targets, sizes[0])
             else:
-                yield from zip(
-                    inputs.split_with_sizes(sizes), targets.split_with_sizes(sizes), strict=True
-                )
+                pieces = inputs.split_with_sizes(sizes), targets.split_with_sizes(sizes)
+                yield from map(Batch, *pieces, sizes)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from fedbloom.core.wire import Vector
 from fedbloom.data import builtin, hub, own, partitions
-from fedbloom.data.examples import Data, Examples, Schema, checksum
+from fedbloom.data.examples import Data, Examples, Schema, checksum, row_major
 from fedbloom.errors import SettingsError
 from fedbloom.models import named, pretrained
 from fedbloom.settings import DATASETS, DEFAULTS, SITES, Settings
-from fedbloom.tasks.batches import Batch, Resident
+from fedbloom.tasks.batches import Resident
+from fedbloom.tasks.collation import Pair
 from fedbloom.tasks.survey import PLOTTED_CLIENTS, Survey
 from fedbloom.tasks.task import Task
 
@@ -26,17 +27,18 @@ class BuiltInTask(Task):
     data_schema: Schema
 
     def __init__(self, settings: Settings, schema: Schema) -> None:
+        """`schema` is as `named.fit` gives it."""
         self.settings = settings.replace(model=named.choose(settings, schema))
-        self.data_schema, self.classes = named.fit(schema, self.settings), schema.classes
+        self.data_schema, self.classes = schema, schema.classes
         if settings.augment and not schema.images:
             raise SettingsError("augment crops and flips images, but the data is a table.")
 
     def model(self) -> nn.Module:
         model = named.build(self.settings, self.data_schema)
         if self.settings.weights:
-            pretrained.load(model, self._weights, self.settings.weights)
+            pretrained.load(model, self._weights, self.settings.weights, self.data_schema)
         if self.settings.freeze:
-            pretrained.freeze(model)
+            pretrained.freeze(model, self.data_schema)
         return model
 
     def augment(self, inputs: Tensor) -> Tensor:
@@ -62,7 +64,7 @@ def crop_and_flip(images: Tensor) -> Tensor:
     columns = torch.arange(width) + torch.randint(2 * pad + 1, (count, 1))
     columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
     picked = padded[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None, :]]
-    return picked.permute(0, 3, 1, 2).contiguous()
+    return row_major(picked.permute(0, 3, 1, 2))
 
 
 class Classification(BuiltInTask):
@@ -73,13 +75,14 @@ class Classification(BuiltInTask):
         self._stores: dict[int, Vector | Tensor] = {}
 
     @classmethod
-    def load(cls, settings: Settings) -> Self:
+    def load(cls, settings: Settings, stored: Schema | None = None) -> Self:
         if settings.dataset == SITES:
             raise SettingsError("This run's data is at its sites: use `fedbloom deploy start`.")
         if settings.dataset in DATASETS:
             data = builtin.load(settings.dataset, Path(settings.data_dir).expanduser())
         else:
-            data = own.load(settings, named.decoding_size(settings))
+            data = own.load(settings, named.decoding_size(settings, stored))
+        data = own.with_schema(data, named.fit(data.schema, settings, stored))
         if ":" in settings.partition:
             members = hub.partition(data, settings)
         elif settings.partition != "natural":
@@ -113,7 +116,7 @@ class Classification(BuiltInTask):
     def _resident(self, examples: Examples, client: int | None) -> Resident:
         store = self._store(examples.inputs)
 
-        def fetch(indices: Tensor) -> Batch:
+        def fetch(indices: Tensor) -> Pair:
             chosen = indices.numpy()
             inputs = self.data_schema.prepare(store[examples.rows[chosen]])
             if client is not None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
-from fedbloom.data import labels, own
+from fedbloom.data import columns, labels, own
 from fedbloom.data.cache import Size
 from fedbloom.data.examples import Data, Examples, Schema
 from fedbloom.data.listing import Images, Listing, Problems
@@ -48,9 +48,11 @@ def read(
     numbers = labels.number(listing, classes, "is not among the run's classes", problems)
     if schema and schema.images != isinstance(listing.inputs, Images):
         raise DataError(f"{source} is not of one kind with the other sites' data.")
-    found = own.examples(listing, numbers, named.decoding_size(settings), settings, problems)
+    size = named.decoding_size(settings, schema)
+    found = own.examples(listing, numbers, size, settings, problems)
     if schema and schema.decoded not in ((), found.inputs.shape[1:]):
-        found = own.examples(listing, numbers, Size(schema.decoded), settings, problems)
+        size = Size(schema.decoded, framing=schema.framing)
+        found = own.examples(listing, numbers, size, settings, problems)
     problems.stop()
     told = () if given else classes
     shape, features = found.inputs.shape[1:], listing.features
@@ -64,12 +66,12 @@ def _in_order(listing: Listing, schema: Schema) -> Listing:
         raise RefusalError("The server names other columns than this site's folder lets it read.")
     if isinstance(listing.inputs, Images):
         return listing
-    order = [ours.index(n) if n in ours else [*map(key, ours)].index(key(n)) for n in theirs]
+    order = columns.positions(ours, theirs)
     return replace(listing, inputs=listing.inputs.take(order, axis=1), features=theirs)
 
 
 def agree(sites: Mapping[str, Holdings], settings: Settings) -> Schema:
-    """One schema for all sites, still without the features' scaling."""
+    """One schema for all sites, not yet scaled or fitted to the model."""
     (first, sample), *_ = sites.items()
     for name, site in sites.items():
         if len(site.shape) != len(sample.shape):

@@ -1,17 +1,22 @@
 """Metrics as sums, so that clients' tallies add up to exactly the pooled result."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fedbloom.core.wire import Vector
 from fedbloom.errors import DataError
-from fedbloom.tasks import batches
+from fedbloom.tasks import batches, means
+from fedbloom.tasks.collation import Collate, to_device
+from fedbloom.tasks.objective import Objective, are_labels, logits
 
 _MAX_CONFUSION = 1000  # beyond this only the per-class counts are kept
 _BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the CPU's cache holds
@@ -19,7 +24,7 @@ _BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the C
 
 @dataclass
 class Tally:
-    """Sums over examples: "count", a "mean.NAME" for each averaged metric, and class counts."""
+    """Sums over examples: "count", those of `means` for each averaged metric, and class counts."""
 
     sums: dict[str, Vector] = field(default_factory=dict)
 
@@ -39,6 +44,7 @@ class Tally:
         """The shapes that its sums should have, and those sums that may be undefined."""
         own = [name for name in self.sums if name.startswith("mean.") and name != "mean.loss"]
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["count", "mean.loss", *own], ())
+        shapes |= {name: (3,) for name in self.sums if name.startswith("term.")}
         if classes:
             shapes |= dict.fromkeys(["hits", "true", "predicted"], (classes,))
         if 0 < classes <= _MAX_CONFUSION:
@@ -46,8 +52,7 @@ class Tally:
         return shapes, own
 
     def scores(self) -> dict[str, float]:
-        means = {k: v for k, v in self.sums.items() if k.startswith("mean.")}
-        scores = {k.removeprefix("mean."): float(v) / self.count for k, v in means.items()}
+        scores = means.whole(self.sums, self.count)
         if "hits" in self.sums:
             present = self.sums["true"] + self.sums["predicted"] > 0
             scores.setdefault("accuracy", float(self.sums["hits"].sum() / self.sums["true"].sum()))
@@ -64,43 +69,50 @@ class Tally:
         }
 
 
-def are_labels(targets: Any) -> bool:
-    """Whether a batch's targets are class numbers."""
-    flat = isinstance(targets, Tensor) and targets.ndim == 1
-    return flat and not (targets.is_floating_point() or targets.dtype == torch.bool)
-
-
-def _batch_size(data: Dataset[Any] | DataLoader[Any], largest: int) -> int:
+def _batch_size(data: Dataset[Any] | DataLoader[Any], collate: Collate | None, largest: int) -> int:
     if isinstance(data, DataLoader) or not batches.count(data):
         return 1
-    inputs, _ = batches.as_pair(data[0])
-    fitting = max(_BATCH_VALUES // inputs.numel(), 8) if torch.is_tensor(inputs) else largest
-    return min(fitting, largest)
+    inputs, _ = batches.fetcher(data, collate)(torch.arange(1))
+    values = inputs.numel() if torch.is_tensor(inputs) else 0
+    return min(max(_BATCH_VALUES // values, 8), largest) if values else largest
 
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module,
+    objective: Objective,
     data: Dataset[Any] | DataLoader[Any],
-    loss_fn: Callable[[Any, Any], Tensor],
+    collate: Collate | None,
     largest_batch: int,
     extra: Callable[[Any, Any], Mapping[str, float | Tensor]] | None = None,
 ) -> Tally:
-    model.eval()
-    device, tally = next(model.parameters()).device, Tally()
-    for batch in batches.in_order(data, _batch_size(data, largest_batch)):
-        inputs, targets = batches.to_device(batch, device)
-        output = model(inputs)
-        means = dict(extra(output, targets)) if extra else {}
-        if "loss" in means:
+    objective.model.eval()
+    tally, found = Tally(), defaultdict[str, list[means.BatchMean]](list)
+    for *pair, size in batches.in_order(data, _batch_size(data, collate, largest_batch), collate):
+        inputs, targets = to_device(pair, objective.device)
+        inputs, watch = objective.inputs(inputs, targets), means.Watch()
+        # A model that is given the labels computes the loss itself.
+        with watch if isinstance(inputs, Mapping) and "labels" in inputs else nullcontext():
+            output = objective.output(inputs)
+        with means.Watch() as seen:
+            own = dict(extra(output, targets)) if extra else {}
+        if "loss" in own:
             raise DataError("The task's metric 'loss' needs another name.")
-        means["loss"] = loss_fn(output, targets)
-        tally.add({"count": len(targets)})
-        for name, value in means.items():
-            mean = torch.as_tensor(value).cpu().double().mean().item()
-            tally.add({f"mean.{name}": mean * len(targets)})
-        if are_labels(targets) and torch.is_tensor(output) and output.shape[1:2] > (1,):
-            tally.add(_class_counts(output, targets))
+        for name, value in own.items():
+            found[name].append(means.BatchMean.of(size, value, seen.terms))
+        loss = partial(objective.loss, output, targets)
+        repeatable = not watch.terms
+        with watch:
+            value = loss()
+        found["loss"].append(
+            means.BatchMean.of(size, value, watch.terms, loss if repeatable else None)
+        )
+        tally.add({"count": size})
+        scores = logits(output)
+        scored = torch.is_tensor(scores) and scores.ndim == 2 and scores.shape[1] > 1
+        if scored and are_labels(targets) and len(targets) == len(scores):
+            tally.add(_class_counts(scores, targets))
+    for name, batch_means in found.items():
+        tally.add(means.sums(name, batch_means))
     return tally
 
 

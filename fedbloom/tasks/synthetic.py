@@ -8,6 +8,7 @@ from torch.utils.data import TensorDataset
 from fedbloom import seeds
 from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import SettingsError
+from fedbloom.models import named
 from fedbloom.settings import Settings
 from fedbloom.tasks.batches import Resident
 from fedbloom.tasks.classification import BuiltInTask
@@ -22,13 +23,14 @@ class Synthetic(BuiltInTask):
     W_k and b_k ~ N(u_k, 1) with u_k ~ N(0, a), and v_k ~ N(B_k, 1) with B_k ~ N(0, b).
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, stored: Schema | None = None) -> None:
         if settings.partition != "dirichlet":
             raise SettingsError("The synthetic data makes its own clients: do not set partition.")
         if settings.model == "auto":
             settings = settings.replace(model="logistic")
         classes = tuple(map(str, range(_CLASSES)))
-        super().__init__(settings, Schema(classes=classes, shape=(_FEATURES,)))
+        schema = Schema(classes=classes, shape=(_FEATURES,))
+        super().__init__(settings, named.fit(schema, settings, stored))
         rng = seeds.generator(settings.seed, "synthetic sizes")
         self._sizes = 50 + rng.lognormal(4, 2, settings.num_clients).astype(np.int64)
         self._train_sizes = self._sizes * 9 // 10

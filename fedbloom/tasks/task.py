@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from fedbloom.tasks import collation, objective
+
 if TYPE_CHECKING:
     from fedbloom.data.examples import Schema
     from fedbloom.settings import Settings
@@ -36,22 +38,30 @@ class Task(ABC):
 
     @abstractmethod
     def train_data(self, client_id: int) -> Dataset[Any]:
-        """A client's (input, target) pairs. A `TensorDataset` is the fastest."""
+        """A client's examples. A `TensorDataset` is the fastest."""
 
     def test_data(self) -> Dataset[Any] | None:
         """The server's test set."""
         return None
 
+    def collate(self, examples: list[Any]) -> tuple[Any, Any]:
+        """A batch's (inputs, targets). By default the examples are stacked."""
+        return collation.stack(examples)
+
+    def forward(self, model: nn.Module, inputs: Any) -> Any:
+        """A batch's output: model(inputs), or model(**inputs) or model(*inputs) where that fits."""
+        return objective.forward(model, inputs)
+
     def loss(self, output: Any, target: Any) -> Tensor:
-        """The mean loss over a batch."""
-        return nn.functional.cross_entropy(output, target)
+        """The mean loss over a batch. By default the cross-entropy of the output or its logits."""
+        return objective.cross_entropy(output, target)
 
     def metrics(self, output: Any, target: Any) -> Mapping[str, float | Tensor]:
-        """Further metrics, each as its mean over a batch."""
+        """Further metrics, each as its mean over a batch, or as the values to take the mean of."""
         return {}
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        """A new optimizer, for one client and one round."""
+        """A new optimizer, for one client and one round. What it does not hold is frozen."""
         s = self.settings
         return torch.optim.SGD(parameters, s.learning_rate, s.momentum, weight_decay=s.weight_decay)
 
@@ -62,3 +72,9 @@ class Task(ABC):
     def survey_data(self) -> "Survey | None":
         """All clients' sizes and a checksum, if they can be had without loading each client."""
         return None
+
+
+def own_method(task: Task, name: str) -> Any:
+    """The task's method, or None if it keeps the default."""
+    method = getattr(task, name)
+    return None if getattr(method, "__func__", None) is getattr(Task, name) else method

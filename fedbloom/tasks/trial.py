@@ -1,16 +1,22 @@
 """One trial batch before round 1, so that a model that does not fit its data is explained."""
 
 import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 from fedbloom import seeds
 from fedbloom.core.wire import Vector
 from fedbloom.errors import SettingsError, explained, one_line
-from fedbloom.tasks import batches, deadline, metrics
+from fedbloom.models import tensors, wrappers
+from fedbloom.tasks import deadline
+from fedbloom.tasks.objective import are_labels, logits
 from fedbloom.tasks.workload import Workload
 
 _TRIED_CLIENTS = 10
@@ -18,57 +24,84 @@ _TRIED_CLIENTS = 10
 
 def trial(workload: Workload, clients: list[int] | None = None) -> float:
     """Returns the loss of the first client on which the model runs, and leaves the model as is."""
-    if not any(p.requires_grad for p in workload.model.parameters()):
-        raise SettingsError("The model has no trainable parameters.")
     candidates = clients or np.flatnonzero(workload.survey.sizes)[:_TRIED_CLIENTS].tolist()
     if not candidates:
         raise SettingsError("Every client has 0 training examples.")
     errors: list[Exception] = []
     for client in candidates:
         try:
-            return deadline.within(workload.settings.round_timeout, partial(_try, workload, client))
+            with _undone(workload.model):
+                seconds = workload.settings.round_timeout
+                return deadline.within(seconds, partial(_try, workload, client))
         except Exception as error:
             if workload.settings.debug:
                 raise
             errors.append(error)
-        finally:
             workload.renew_model()
     if isinstance(errors[0], SettingsError):
         raise errors[0]
     raise SettingsError(f"The trial batch failed: {one_line(errors[0])}") from errors[0]
 
 
-def _try(workload: Workload, client: int, _: threading.Event) -> float:
-    model, task, data = workload.model, workload.task, workload.train_data(client)
-    seeds.seed_globals(workload.settings.seed, "trial")
-    batch = batches.fetcher(data)(torch.arange(2) % batches.count(data))
-    inputs, targets = batches.to_device(batch, workload.device)
-    shape = f" of shape {tuple(inputs.shape[1:])}" if torch.is_tensor(inputs) else ""
-    frozen = {n: p.clone() for n, p in model.named_parameters() if not p.requires_grad}
-    try:
-        output = model.train()(task.augment(inputs))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        advice = "Its input size, dtype and device must be the data's."
-        if "device" in str(error):
-            advice = f"Make its tensors on {workload.device}, or register them as buffers."
-        raise SettingsError(
-            f"The model fails on inputs{shape}: {one_line(error).rstrip('.')}. {advice}"
-        ) from error
-    if workload.cross_entropy and metrics.are_labels(targets):
-        # Another Dataset may map the labels that it holds to other numbers.
-        held = workload.survey.labels if type(data) is TensorDataset else None
-        _check_classes(workload, output, held or [targets.numpy(force=True)])
-    with explained(SettingsError, "The loss fails on the model's output"):
-        loss = task.loss(output, targets)
-        loss.backward()
-    model.zero_grad()
-    for name, before in frozen.items():
-        if not torch.equal(before, model.get_parameter(name)):
+@contextmanager
+def _undone(model: nn.Module) -> Iterator[None]:
+    """Puts attributes and tensors back, since a new model may take long to load."""
+    holders = [holder for m in model.modules() for holder in (vars(m), m._buffers)]
+    contents = [dict(holder) for holder in holders]
+    state = tensors.state_of(model)
+    before = {name: tensor.detach().clone() for name, tensor in state.items()}
+    yield
+    for name, tensor in state.items():
+        frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if frozen and not torch.equal(tensor, before[name]):
             raise SettingsError(f"The model changes its frozen {name}: make that a buffer.")
+        tensor.detach().copy_(before[name])
+    model.zero_grad()
+    for holder, content in zip(holders, contents, strict=True):
+        holder.clear()
+        holder.update(content)
+
+
+def _try(workload: Workload, client: int, _: threading.Event) -> float:
+    objective, data = workload.objective, workload.train_data(client)
+    seeds.seed_globals(workload.settings.seed, "trial")
+    inputs, targets = workload.first_batch(data, 2)
+    workload.model.train()
+    try:
+        output = objective.output(objective.inputs(workload.task.augment(inputs), targets))
+    except (RuntimeError, AssertionError, ValueError, TypeError, AttributeError) as error:
+        raise SettingsError(_misfit(workload, inputs, error)) from error
+    if workload.cross_entropy and are_labels(targets):
+        # Another Dataset, or the task's own batches, may map the labels to other numbers.
+        as_held = type(data) is TensorDataset and not workload.collate
+        held = workload.survey.labels if as_held else None
+        _check_classes(workload, logits(output), held or [targets.numpy(force=True)])
+    advice = "" if logits(output) is output else "Its scores are `output.logits`."
+    with explained(SettingsError, "The loss fails on the model's output", advice):
+        loss = objective.loss(output, targets)
+        loss.backward()
+    if workload.own_optimizers:
+        with explained(SettingsError, "The task's optimizer cannot take a step"):
+            for optimizer in wrappers.listed(workload.optimizer()):
+                optimizer.step()
+                optimizer.zero_grad()
     test = workload.test_data
     with explained(SettingsError, f"Evaluation fails{'' if test is None else ' on the test data'}"):
         workload.evaluate(Subset(data if test is None else test, [0, 0]))
     return float(loss.item())
+
+
+def _misfit(workload: Workload, inputs: Any, error: Exception) -> str:
+    advice = "Its input size, dtype and device must be the data's."
+    if torch.is_tensor(inputs):
+        form = f"of shape {tuple(inputs.shape[1:])}"
+    else:
+        keys = f" of {', '.join(map(str, inputs))}" if isinstance(inputs, Mapping) else ""
+        form = f"that are a {type(inputs).__name__}{keys}"
+        advice = "Say how to call it in the task's forward(model, inputs)."
+    if "device" in str(error):
+        advice = f"Make its tensors on {workload.device}, or register them as buffers."
+    return f"The model fails on inputs {form}: {one_line(error).rstrip('.')}. {advice}"
 
 
 def _check_classes(workload: Workload, output: object, labels: list[Vector]) -> None:

@@ -1,6 +1,8 @@
 """A task made ready for a run: its data loaded once, and one model that all clients share."""
 
+from contextlib import suppress
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,18 @@ from torch.utils.data import Dataset, Subset
 from fedbloom import references, seeds
 from fedbloom.core.layout import Layout, Role
 from fedbloom.core.wire import Model, Vector
-from fedbloom.data.examples import checksum
+from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import SettingsError, explained
 from fedbloom.kernels import lenet
-from fedbloom.models import pretrained, tensors
+from fedbloom.models import pretrained, saved, tensors, wrappers
 from fedbloom.settings import Settings
 from fedbloom.tasks import batches, metrics
 from fedbloom.tasks.classification import Classification
+from fedbloom.tasks.collation import Pair, to_device
+from fedbloom.tasks.objective import Loss, Objective, cross_entropy
 from fedbloom.tasks.survey import Survey, survey
 from fedbloom.tasks.synthetic import Synthetic
-from fedbloom.tasks.task import Task
+from fedbloom.tasks.task import Task, own_method
 
 _KEPT_DATASETS = 1024
 _KNOWN_CODE = ("torch.nn.", "torchvision.")
@@ -32,11 +36,12 @@ class Workload:
             task.settings = task.settings.replace(max_grad_norm=task.max_grad_norm)
         self.task, self.settings = task, task.settings
         self.device = _device(self.settings.device)
-        self.cross_entropy = getattr(task.loss, "__func__", None) is Task.loss
-        self.loss: Any = nn.functional.cross_entropy if self.cross_entropy else task.loss
+        self.collate, self.forward = own_method(task, "collate"), own_method(task, "forward")
+        self.loss: Loss = own_method(task, "loss") or cross_entropy
+        self.cross_entropy = self.loss is cross_entropy
         self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
         self.renew_model()
-        state = self.model.state_dict(keep_vars=True)
+        state = self._state()
         stopped = set(map(id, pretrained.stopped(self.model)))
         frozen = {n: Role.FROZEN for n, t in state.items() if id(t) in stopped}
         self.layout = Layout({**tensors.layout_of(state, self.model.parameters()).roles, **frozen})
@@ -46,20 +51,60 @@ class Workload:
         model = self.task.model()
         if not isinstance(model, nn.Module):
             raise SettingsError(f"The model must be an nn.Module, not a {type(model).__name__}.")
-        self.model = model.to(self.device)
+        self._offered = [p for p in model.to(self.device).parameters() if p.requires_grad]
+        if not self._offered:
+            raise SettingsError("The model has no trainable parameters.")
+        self.model, self.make = model, saved.make_of(model)
+        self.objective = Objective(model, self.loss, self.forward)
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            inputs, _ = batches.fetcher(self.all_data(0))(torch.arange(1))
+            batch = self.first_batch(self.all_data(0), 1)
             seeds.seed_globals(self.settings.seed, "lazy layers")
+            model.eval()
             with torch.no_grad():
-                model.eval()(batches.to_device(inputs, self.device))
-        # Faster convolutions. Channels-last is only for code that never calls `.view()` on them.
-        known = all(type(m).__module__.startswith(_KNOWN_CODE) for m in model.modules())
-        if not lenet.fuse(model) and known:
+                self.objective.output(self.objective.inputs(*batch))
+        tensors.check_can_travel(tensors.state_of(model))
+        self._freeze_the_rest()
+        if not lenet.fuse(model) and self._hides_its_maps():
             for module in model.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)
-        persistent = model.state_dict()
-        self._scratch = {n: b.clone() for n, b in model.named_buffers() if n not in persistent}
+        self._names = wrappers.plain_names(model)
+        self._scratch = {n: b.clone() for n, b in model.named_buffers() if n not in self._names}
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.task.optimizer(list(self._offered))
+
+    def first_batch(self, data: Dataset[Any], size: int) -> Pair:
+        """On the model's device. Examples repeat if there are too few."""
+        pair = batches.fetcher(data, self.collate)(torch.arange(size) % batches.count(data))
+        return to_device(pair[0], self.device), to_device(pair[1], self.device)
+
+    def _freeze_the_rest(self) -> None:
+        """What the task's own optimizer does not hold."""
+        self.own_optimizers: list[torch.optim.Optimizer] = []
+        if not own_method(self.task, "optimizer"):
+            return
+        with explained(SettingsError, "The task cannot make its optimizer"):
+            self.own_optimizers = wrappers.real_optimizers(self.optimizer())
+        held = set(map(id, wrappers.parameters_of(self.own_optimizers)))
+        if held - set(map(id, self.model.parameters())):
+            raise SettingsError(
+                "The task's optimizer holds a parameter that is not the model's, which would pass "
+                "from client to client and never reach the server. Make it a part of the model."
+            )
+        for parameter in self._offered:
+            parameter.requires_grad_(id(parameter) in held)
+
+    def _hides_its_maps(self) -> bool:
+        """Channels-last convolutions are faster, but the user's code may `.view()` their output."""
+        modules = list(self.model.modules())
+        watched = self.forward or any(m._forward_hooks or m._forward_pre_hooks for m in modules)
+        read = own_method(self.task, "loss") or own_method(self.task, "metrics")
+        known = all(type(m).__module__.startswith(_KNOWN_CODE) for m in modules)
+        return known and not watched and (isinstance(modules[-1], nn.Linear) or not read)
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        return {self._names[name]: t for name, t in tensors.state_of(self.model).items()}
 
     def warm_up(self) -> None:
         """A process's first optimizer takes seconds to import what it needs."""
@@ -74,7 +119,7 @@ class Workload:
     def exchanged(self) -> dict[str, Vector]:
         """What travels each round: all but frozen tensors, and tied ones only once."""
         first: dict[int, tuple[str, Vector]] = {}
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
+        for name, tensor in self._state().items():
             if self.layout.roles[name] is not Role.FROZEN:
                 first.setdefault(id(tensor), (name, tensors.as_numpy(tensor)))
         return dict(first.values())
@@ -86,12 +131,13 @@ class Workload:
         self.reset_scratch()
         # A model may need far more memory for an example than its input suggests.
         largest = self.task.evaluation_batch_size or 4 * self.settings.batch_size
-        return metrics.evaluate(self.model, data, self.loss, largest, self.task.metrics)
+        return metrics.evaluate(self.objective, data, self.collate, largest, self.task.metrics)
 
     def model_checksum(self) -> int:
         """Of the input, the shapes and the frozen values, which each process finds by itself."""
-        state, schema = self.model.state_dict(), self.task.data_schema
-        shapes = [f"{name} {state[name].shape} {state[name].dtype}" for name in self.exchanged()]
+        state, schema = self._state(), self.task.data_schema
+        own = {plain: name for name, plain in self._names.items()}
+        shapes = [f"{own[n]} {state[n].shape} {state[n].dtype}" for n in self.exchanged()]
         if schema:
             shapes.append(schema.model_dump_json(include={"shape", "log", "imagenet"}))
         frozen = [p for p in self.model.parameters() if not p.requires_grad]
@@ -137,11 +183,17 @@ class Workload:
         return data, Subset(data, order[held:]), Subset(data, order[:held])
 
 
-def task_for(settings: Settings) -> Task:
+def task_for(settings: Settings, folder: Path | None = None) -> Task:
+    """A run that has begun in `folder` keeps the preparation of inputs that it began with."""
     _device(settings.device)  # before any data is read
     if settings.task:
         return own_task(settings)
-    return Synthetic(settings) if settings.dataset == "synthetic" else Classification.load(settings)
+    stored = None
+    with suppress(OSError, ValueError):  # then it is worked out, checked and written again
+        stored = Schema.read(folder / "data.json") if folder else None
+    if settings.dataset == "synthetic":
+        return Synthetic(settings, stored)
+    return Classification.load(settings, stored)
 
 
 def own_task(settings: Settings) -> Task:

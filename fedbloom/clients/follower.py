@@ -1,0 +1,129 @@
+"""Calls a rule once before each real step of an optimizer, and tells it what that step trains."""
+
+import inspect
+from functools import cache
+from typing import Any, TypeAlias
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from fedbloom.algorithms.rule import LocalRule
+from fedbloom.models import wrappers
+
+Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+_SEARCHING: set["Follower"] = set()
+
+
+class Follower:
+    def __init__(self, rule: LocalRule, plain: bool) -> None:
+        self._rule, self._plain, self._begun = rule, plain, False
+        self._positions = {id(p): i for i, p in enumerate(rule.parameters)}
+        self._depths: dict[Optimizer, int] = {}  # how many of its `step`s are running
+        self._handles: list[RemovableHandle] = []
+
+    def start(self, optimizers: list[Optimizer] | None) -> None:
+        """Without optimizers, it follows any that steps one of the rule's parameters."""
+        if optimizers is None:
+            _offer_all_optimizers()
+            _SEARCHING.add(self)
+        for optimizer in optimizers or ():
+            self.follow(optimizer)
+
+    def stop(self) -> None:
+        _SEARCHING.discard(self)
+        for handle in self._handles:
+            handle.remove()
+
+    def follow(self, optimizer: Optimizer) -> None:
+        held = map(id, wrappers.parameters_of([optimizer]))
+        if optimizer in self._depths or self._positions.keys().isdisjoint(held):
+            return
+        if not self._begun:  # no sooner: a loop that makes its optimizer may also move the model
+            self._rule.optimizer, self._begun = optimizer, True
+            with torch.no_grad():
+                self._rule.begin()
+        self._depths[optimizer] = 0
+        if len(_steps(type(optimizer))) == 1:  # type: ignore[arg-type]
+            self._handles.append(optimizer.register_step_pre_hook(self._on_step))
+        else:
+            self._handles.append(optimizer.register_step_pre_hook(self._on_nested_step))
+            self._handles.append(optimizer.register_step_post_hook(self._after_nested_step))
+
+    def _on_nested_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:
+        """A subclass may clip or replace the gradients before `super().step()`: wait for that."""
+        self._depths[optimizer] += 1
+        if self._depths[optimizer] != _working_depth(type(optimizer)):  # type: ignore[arg-type]
+            return None
+        return self._on_step(optimizer, args, kwargs)
+
+    def _after_nested_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depths[optimizer] -= 1
+
+    def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:
+        if self._plain:
+            self._rule.steps += 1
+            return None
+        self._rule.check(optimizer)
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._apply(optimizer)
+            return None
+
+        def with_rule() -> Any:  # with a closure, the gradient exists only once that has run
+            loss = closure()
+            self._apply(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": with_rule}
+        return (args[0], with_rule, *args[2:]), kwargs
+
+    def _apply(self, optimizer: Optimizer) -> None:
+        """A group without any gradient is idle. In the others, no gradient means one of zero."""
+        rule, positions = self._rule, self._positions
+        rule.optimizer = optimizer
+        rule.stepping = {
+            positions[id(p)]: group
+            for group in optimizer.param_groups
+            if any(p.grad is not None for p in group["params"])
+            for p in group["params"]
+            if id(p) in positions and (p.requires_grad or p.grad is not None)
+        }
+        with torch.no_grad():
+            rule.before_step()
+        rule.steps += 1
+        for position in rule.stepping:
+            rule.parameter_steps[position] += 1
+
+
+@cache
+def _offer_all_optimizers() -> None:
+    """Once, for good: removing a global hook would break a step that another thread is in."""
+
+    def offer(optimizer: Optimizer, *_: Any) -> None:
+        for follower in _SEARCHING.copy():
+            for real in wrappers.real_optimizers(optimizer):
+                follower.follow(real)  # PyTorch runs an optimizer's own hooks after this one
+
+    register_optimizer_step_pre_hook(offer)
+
+
+@cache
+def _steps(kind: type) -> list[Any]:
+    """The `step` of an optimizer's class and those that it overrides, all made to run hooks."""
+    owners: list[Any] = [b for b in kind.__mro__ if "step" in vars(b) and b is not Optimizer]
+    for owner in owners:
+        if not getattr(owner.step, "hooked", False):  # PyTorch does so for a class's first object
+            owner.step = Optimizer.profile_hook_step(owner.step)
+            owner.step.hooked = True
+    return list(dict.fromkeys(inspect.unwrap(owner.step) for owner in owners))
+
+
+@cache
+def _working_depth(kind: type) -> int:
+    """How deep the first `step` lies that calls no further one."""
+    *overriding, _ = _steps(kind)
+    passes_on = ["step" in step.__code__.co_names for step in overriding]
+    return 1 + [*passes_on, False].index(False)

@@ -1,0 +1,132 @@
+"""Turns the means of batches into sums, from which the mean of the whole set follows.
+
+A mean over examples only needs each batch's size. But PyTorch's losses divide by something else:
+the sum of the class weights, the tokens that are not ignored, the nodes of a graph. So their calls
+are watched, and each one's share of the result is summed with its own denominator.
+"""
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedbloom.core.wire import Vector
+
+_BY_CLASS = (functional.cross_entropy, functional.nll_loss)
+_BY_WEIGHT = (functional.mse_loss, functional.l1_loss)
+_BY_VALUE = (
+    functional.huber_loss,
+    functional.smooth_l1_loss,
+    functional.binary_cross_entropy,
+    functional.binary_cross_entropy_with_logits,
+)
+_LOSSES = {*_BY_CLASS, *_BY_WEIGHT, *_BY_VALUE}
+_MOST_TERMS = 16  # more than a model has heads: that is a loop over examples
+
+
+class Term(NamedTuple):
+    value: float
+    denominator: float
+
+
+class Watch(TorchFunctionMode):
+    """Notes each mean that one of PyTorch's losses takes. It can double the one at a position."""
+
+    def __init__(self, doubled: int | None = None) -> None:
+        super().__init__()
+        self.terms: list[Term] = []
+        self._doubled = doubled
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func not in _LOSSES:
+            return func(*args, **(kwargs or {}))
+        if func is functional.l1_loss:  # it forgets to pass its weight on to a mode
+            frames = (frame for frame, _ in traceback.walk_stack(None))
+            call = next(frame for frame in frames if frame.f_code is func.__code__)
+            kwargs["weight"] = call.f_locals["weight"]
+        args, kwargs = [*map(_widened, args)], {k: _widened(v) for k, v in kwargs.items()}
+        value = func(*args, **kwargs)
+        if value.ndim or kwargs["reduction"] != "mean" or kwargs.get("size_average") is False:
+            return value
+        if not (denominator := _denominator(func, *args, **kwargs)):
+            value = torch.zeros_like(value)  # in place of 0 / 0
+        self.terms.append(Term(value.item(), denominator))
+        return 2 * value if len(self.terms) - 1 == self._doubled else value
+
+
+def _widened(value: Any) -> Any:
+    """A mean in 16 bits has three digits."""
+    narrow = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
+    return value.float() if narrow else value
+
+
+def _denominator(func: Any, scores: Tensor, target: Tensor, **options: Any) -> float:
+    weight: Tensor | None = options.get("weight")
+    if func not in _BY_CLASS:
+        weighted = func in _BY_WEIGHT and weight is not None
+        return float(options["weight"].double().sum()) if weighted else target.numel()
+    if target.is_floating_point():  # probabilities, whose weights do not enter the denominator
+        return target.numel() // scores.shape[scores.ndim > 1]
+    counted = target[target != options["ignore_index"]]
+    return len(counted) if weight is None else float(weight[counted.long()].double().sum())
+
+
+@dataclass
+class BatchMean:
+    examples: int
+    value: float
+    shares: list[Term]  # the parts of `value` that are means over something else than examples
+
+    @classmethod
+    def of(
+        cls, examples: int, result: Any, terms: list[Term], again: Callable[[], Any] | None = None
+    ) -> "BatchMean":
+        """`result` is a mean, or the values to take one of. `again` computes it once more."""
+        values = torch.as_tensor(result).cpu().double()
+        value = values.mean().item() if values.numel() else 0.0
+        if values.ndim and values.numel() != 1:
+            return cls(examples, value, [Term(value, values.numel())])
+        same = [term for term in terms if term.value == value]
+        if again is None or not 0 < len(terms) <= _MOST_TERMS or (same and len(terms) == 1):
+            return cls(examples, value, same[:1])
+        shares = []
+        for position, term in enumerate(terms):
+            with Watch(doubled=position):
+                shares.append(Term(float(again()) - value, term.denominator))
+        return cls(examples, value, shares)
+
+
+def sums(name: str, batches: list[BatchMean]) -> dict[str, Any]:
+    """A sum over examples, "mean.NAME", and each share's sum, denominator and examples."""
+    count, largest = len(batches[0].shares), max(batch.examples for batch in batches)
+    # A loss that is called for each example in turn gives a mean over examples after all.
+    looped = any(len(b.shares) != count for b in batches) or (largest > 2 and not count % largest)
+    if looped or not all(math.isfinite(share.value) for b in batches for share in b.shares):
+        count = 0
+    found: dict[str, Any] = {f"term.{k}.{name}": np.zeros(3) for k in range(count)}
+    rest = 0.0
+    for batch in batches:
+        shares = batch.shares[:count]
+        rest += (batch.value - sum(share.value for share in shares)) * batch.examples
+        for total, (value, denominator) in zip(found.values(), shares, strict=True):
+            total += (value * denominator, denominator, batch.examples)
+    return found | {f"mean.{name}": rest}
+
+
+def whole(sums: dict[str, Vector], examples: int) -> dict[str, float]:
+    """Each mean of the whole set, by its name."""
+    totals = {k.removeprefix("mean."): float(v) for k, v in sums.items() if k.startswith("mean.")}
+    for key in (key for key in sums if key.startswith("term.")):
+        total, denominator, covered = sums[key].tolist()
+        if denominator and (name := key.split(".", 2)[-1]) in totals:
+            totals[name] += total * (covered / denominator)
+    return {name: total / examples for name, total in totals.items()}

@@ -1,0 +1,109 @@
+"""How a model is called on a batch, and what its output costs: the defaults, or the user's."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from fedbloom.models import wrappers
+
+Forward: TypeAlias = Callable[[nn.Module, Any], Any]
+Loss: TypeAlias = Callable[[Any, Any], Tensor]
+
+
+def forward(model: nn.Module, inputs: Any) -> Any:
+    """model(inputs), or with the inputs spread where they fit the model's arguments."""
+    if isinstance(inputs, Mapping):
+        signature = _signature(wrappers.inner(model))
+        named = not signature.parameters.keys().isdisjoint(inputs)
+        if _takes(signature, **inputs) and (named or not _takes(signature, inputs)):
+            return model(**inputs)
+    elif type(inputs) in (tuple, list):
+        signature = _signature(wrappers.inner(model))
+        if not _takes(signature, inputs):
+            return model(*inputs)
+    return model(inputs)
+
+
+def _signature(model: nn.Module) -> inspect.Signature:
+    if function := getattr(model.forward, "__func__", None):
+        return _signature_of_method(function)
+    return inspect.signature(model.forward)
+
+
+@lru_cache(64)
+def _signature_of_method(function: Callable[..., Any]) -> inspect.Signature:
+    _, *parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature(parameters)
+
+
+def _takes(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _member(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def logits(output: Any) -> Any:
+    """The scores in an output that has `logits`; any other is its own scores."""
+    found = None if isinstance(output, Tensor) else _member(output, "logits")
+    return output if found is None else found
+
+
+def cross_entropy(output: Any, target: Any) -> Tensor:
+    """Or the output's own `loss`, from a model that was given the labels."""
+    if isinstance(output, Tensor):
+        return nn.functional.cross_entropy(output, target)
+    if isinstance(own := _member(output, "loss"), Tensor):
+        return own
+    scores = logits(output)
+    if torch.is_tensor(scores) and scores.ndim == 3 and scores.shape[:2] == target.shape:
+        scores = scores.mT  # the logits of tokens have their classes last
+    return nn.functional.cross_entropy(scores, target)
+
+
+def are_labels(targets: Any) -> bool:
+    """Whether a batch's targets are class numbers."""
+    flat = isinstance(targets, Tensor) and targets.ndim == 1
+    return flat and not (targets.is_floating_point() or targets.dtype == torch.bool)
+
+
+class Objective:
+    def __init__(self, model: nn.Module, loss: Loss, own_forward: Forward | None) -> None:
+        self.model, self._forward, self._loss = model, own_forward, loss
+        self.cross_entropy = loss in (cross_entropy, nn.functional.cross_entropy)
+        self.stock = self.cross_entropy and own_forward is None  # nothing of it is the user's
+        self.device, self._dtype = next((p.device, p.dtype) for p in model.parameters())
+
+    def inputs(self, inputs: Any, targets: Any) -> Any:
+        """What `output` is to be given for this batch."""
+        if self._dtype == torch.bfloat16 and getattr(inputs, "dtype", None) == torch.float32:
+            return inputs.bfloat16()
+        # Only the model knows whether labels of tokens are to be shifted, or fed to a decoder.
+        if self.stock and self._from_hugging_face and not are_labels(targets):
+            if isinstance(inputs, Tensor):
+                inputs = {wrappers.inner(self.model).main_input_name: inputs}
+            return {**inputs, "labels": targets}
+        return inputs
+
+    def output(self, inputs: Any) -> Any:
+        return (self._forward or forward)(self.model, inputs)
+
+    def loss(self, output: Any, targets: Any) -> Tensor:
+        if self.cross_entropy:
+            return cross_entropy(output, targets)
+        from_pytorch = getattr(self._loss, "__module__", "").startswith("torch.nn")
+        return self._loss(logits(output) if from_pytorch else output, targets)
+
+    @cached_property
+    def _from_hugging_face(self) -> bool:
+        model = wrappers.inner(self.model)
+        return hasattr(model, "main_input_name") and "labels" in _signature(model).parameters
