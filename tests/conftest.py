@@ -51,6 +51,14 @@ def isolated(home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def doubles():
+    """In float64 a result can be held against its twin's to ten digits."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.fixture(scope="session")
 def superlink(home):
     """The environment of a local SuperLink that installs dependencies, as Flower's does at first.

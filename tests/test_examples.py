@@ -79,9 +79,9 @@ def last_accuracy(output):
 @pytest.mark.parametrize("app", APPS)
 def test_the_move_is_small_and_in_the_docs(app):
     patch = (ROOT / "examples" / app / "scaffold.patch").read_text()
-    body = re.sub(r"(?m)^(---|\+\+\+).*\n", "", patch)
-    blocks = re.findall(r"(?m)(?:^[-+].*\n)+", body)
-    assert sum(max(len(re.findall(f"(?m)^[{s}]", b)) for s in "-+") for b in blocks) <= 8
+    assert len(re.findall(r"(?m)^\+(?!\+\+)", patch)) == 6
+    assert patch.count("+++") == 2
+    assert "six new or changed lines in two files" in (ROOT / "README.md").read_text()
     assert "task.py" not in patch  # where the training loop is
     assert patch in (ROOT / "docs/existing-apps.md").read_text()
 

@@ -1,13 +1,12 @@
 """`local_training` around loops that are not ours."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
-from federations import ALGORITHMS, Blobs, Point, blobs, federate, instruction, strategy
-from flwr.client import NumPyClient
+from federations import ALGORITHMS, Blobs, Point, blobs, instruction
 from torch import nn
+from torch.optim import SGD
+from twins import SIZES, assert_follows, batches_of, by_the_papers, in_an_app, small, usual_loop
 
 from fedbloom.clients import local_training
 from fedbloom.clients.state import DiskStore
@@ -15,88 +14,212 @@ from fedbloom.core import wire
 from fedbloom.errors import ProtocolError
 
 OPTIMIZERS = {
-    "sgd": lambda groups: torch.optim.SGD(groups, 0.05, momentum=0.9),
+    "sgd": lambda groups: SGD(groups, 0.05, momentum=0.9),
     "adam": lambda groups: torch.optim.Adam(groups, 0.01),
 }
-SIZES = [24, 40]
+pytestmark = pytest.mark.usefixtures("doubles")
+each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
 
-def make(kind):
-    torch.manual_seed(0)
-    model = Blobs().model().double()
-    model[3].p = 0
-    model[0].bias.requires_grad_(False)
-    groups = [{"params": model[:4].parameters()}, {"params": model[4].parameters(), "lr": 0.02}]
-    return model, OPTIMIZERS[kind](groups)
+def step(optimizer, trained=None):
+    optimizer.step()
 
 
-def loop(model, optimizer, client, before_step=lambda: None):
-    """With accumulation, clipping and a schedule."""
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-    for i, (inputs, labels) in enumerate(
-        torch.utils.data.DataLoader(blobs(SIZES[client], client), 4)
-    ):
-        nn.functional.cross_entropy(model(inputs.double()), labels).backward()
-        if i % 2:
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            before_step()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
+def followed(algorithm, make, optimizers, loop, steps, given=lambda made: made):
+    """The model after an app whose clients run `loop(model, optimizers, client, step)`."""
+
+    def client(model, index, message, context):
+        made = optimizers(model)
+        with local_training(model, given(made), message, context) as training:
+            loop(model, made, index, step)
+        assert training.steps == steps * SIZES[index]
+        return training.reply(SIZES[index])
+
+    return in_an_app(algorithm, make, client)
 
 
-def by_the_papers(algorithm, kind, rounds):
-    """The four rules, written out with no fedbloom code."""
-    x, q = copy.deepcopy(make(kind)[0].state_dict()), np.array(SIZES) / sum(SIZES)
-    names = [n for n, p in make(kind)[0].named_parameters() if p.requires_grad]
-    c = [dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)]
-
-    def local(i):
-        model, optimizer = make(kind)
-        model.load_state_dict(x)
-        grads, a, b = {n: [] for n in names}, dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
-
-        def before_step():
-            for n in names:
-                y = model.get_parameter(n)
-                grads[n].append(y.grad.clone())
-                b[n] = (0.9 if kind == "sgd" else 0) * b[n] + 1
-                a[n] += optimizer.param_groups[n.startswith("4.")]["lr"] * b[n]
-                if algorithm == "fedprox":
-                    y.grad += 0.1 * (y.detach() - x[n])
-                if algorithm == "scaffold":
-                    y.grad += q[0] * c[0][n] + q[1] * c[1][n] - c[i][n]
-
-        loop(model, optimizer, i, before_step)
-        return model.state_dict(), a, {n: sum(g) / len(g) for n, g in grads.items()}
-
-    for _ in range(rounds):
-        y, a, c = zip(local(0), local(1), strict=True)
-        mean = {n: q[0] * y[0][n].double() + q[1] * y[1][n].double() for n in x}
-        for n in names if algorithm == "fednova" else []:
-            work = q[0] * a[0][n] + q[1] * a[1][n]
-            mean[n] = x[n] - work * sum(q[i] * (x[n] - y[i][n]) / a[i][n] for i in (0, 1))
-        x = {n: v if x[n].is_floating_point() else (v + 0.5).long() for n, v in mean.items()}
-    return [value.numpy() for value in x.values()]
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@each_algorithm
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_a_rich_loop_follows_the_papers(algorithm, kind):
-    class Own(NumPyClient):
-        def __init__(self, index, context):
-            self.index, self.context = index, context
+@pytest.mark.parametrize("given", [lambda made: made, lambda _: None], ids=["given", "found"])
+def test_a_rich_loop_follows_the_papers(algorithm, kind, given):
+    def make():
+        torch.manual_seed(0)
+        model = Blobs().model()
+        model[3].p = 0
+        model[0].bias.requires_grad_(False)
+        return model
 
-        def answer(self, received):
-            model, optimizer = make(kind)
-            with local_training(model, optimizer, received, self.context) as training:
-                loop(model, optimizer, self.index)
-            assert training.steps == SIZES[self.index] / 8
-            return training.reply(SIZES[self.index])
+    def optimizer(model):
+        head = {"params": model[4].parameters(), "lr": 0.02}
+        return OPTIMIZERS[kind]([{"params": model[:4].parameters()}, head])
 
-    found = federate(strategy(algorithm), Own, 2, make(kind)[0].state_dict(), 3)
-    for ours, expected in zip(found, by_the_papers(algorithm, kind, 3), strict=True):
-        np.testing.assert_allclose(ours, expected, atol=1e-9, strict=True)
+    def loop(model, optimizer, client, step):
+        """With accumulation, clipping and a schedule."""
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        for i, batch in enumerate(torch.utils.data.DataLoader(blobs(SIZES[client], client), 4)):
+            nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
+            if i % 2:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                step(optimizer)
+                optimizer.zero_grad()
+                schedule.step()
+
+    expected = by_the_papers(algorithm, make, lambda m, *rest: loop(m, optimizer(m), *rest))
+    assert_follows(followed(algorithm, make, optimizer, loop, 1 / 8, given), expected)
+
+
+def halve(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = parameter.grad / 2
+
+
+class PassesOn(SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class ThroughAHelper(SGD):
+    def step(self):
+        self.descend()
+
+    def descend(self):
+        super().step()
+
+
+class Halving(SGD):
+    """If it halved the correction too, the result would differ."""
+
+    @torch.no_grad()
+    def step(self):
+        halve(self)
+        SGD.step(self)
+
+
+class Grandchild(Halving):
+    pass
+
+
+class Rewritten(SGD):
+    """Never calls its parent's step."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state["velocity"] = 0.9 * state.get("velocity", 0) + parameter.grad
+            parameter -= 0.05 * state["velocity"]
+
+
+class Holder:
+    """No Optimizer itself, like the scheduling wrapper of the annotated Transformer."""
+
+    def __init__(self, *args, **kwargs):
+        self.optimizer = SGD(*args, **kwargs)
+        self.zero_grad = self.optimizer.zero_grad
+
+    def step(self):
+        halve(self.optimizer)
+        self.optimizer.step()
+
+
+@each_algorithm
+@pytest.mark.parametrize("kind", [PassesOn, ThroughAHelper, Halving, Grandchild, Rewritten, Holder])
+@pytest.mark.parametrize("given", [lambda made: made, lambda _: None], ids=["given", "found"])
+def test_an_optimizer_around_another_is_followed_once_and_last(algorithm, kind, given):
+    def loop(model, optimizer, client, step):
+        for inputs, labels in batches_of(client):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), labels).backward()
+            step(optimizer)
+
+    def optimizer(model):
+        return kind(model.parameters(), 0.05, momentum=0.9)
+
+    scale = 0.5 if kind in (Halving, Grandchild, Holder) else 1
+    expected = by_the_papers(algorithm, small, lambda *args: usual_loop(*args, scale=scale))
+    assert_follows(followed(algorithm, small, optimizer, loop, 1 / 8, given), expected)
+
+
+def test_a_parent_class_that_never_had_an_object_is_followed_too(tmp_path):
+    class Parent(torch.optim.Optimizer):
+        def step(self):
+            (x,) = self.param_groups[0]["params"]
+            x.data -= x.grad
+
+    class Replacing(Parent):
+        def step(self):
+            model.x.grad = torch.ones(1)
+            super().step()
+
+    optimizer = Replacing((model := Point()).parameters(), {})
+    control = {wire.VECTOR + "control": wire.encode(np.array([10.0]))}
+    with begin(model, optimizer, store=DiskStore(tmp_path), **control) as training:
+        for _ in range(3):
+            optimizer.step()
+    assert (training.steps, model.x.item()) == (3, -3 * (1 + 10))
+
+
+def gan():
+    torch.manual_seed(0)
+    return nn.ModuleDict({"g": nn.Linear(2, 4), "d": small()[:2].append(nn.Linear(8, 1))})
+
+
+def gan_loop(model, optimizers, client, step, toggle=False):
+    """The discriminator takes two steps for each of the generator's."""
+    for real, _ in batches_of(client):
+        for turn in "ddg":
+            model.zero_grad()
+            fake = model.g(real[:, :2].flip(0))
+            if turn == "d":
+                loss = model.d(fake.detach()).sigmoid().mean() - model.d(real).sigmoid().mean()
+            else:
+                model.d.requires_grad_(not toggle)
+                loss = -model.d(fake).sigmoid().mean()
+            if toggle:
+                model.g.requires_grad_(turn == "g")
+            loss.backward()
+            if turn == "g" and len(optimizers) == 1:
+                model.d.zero_grad()  # with two optimizers these gradients lie about
+            step(optimizers[-(turn == "d")], trained=turn)
+            model.requires_grad_()
+
+
+GAN_OPTIMIZERS = {
+    "two": lambda m: [SGD(net.parameters(), 0.05, momentum=0.5) for net in m.values()],
+    "groups": lambda m: [SGD([{"params": n.parameters()} for n in m.values()], 0.05, momentum=0.5)],
+    "toggled": lambda m: [SGD(m.parameters(), 0.05, momentum=0.5)],
+}
+
+
+@each_algorithm
+@pytest.mark.parametrize("kind", GAN_OPTIMIZERS)
+@pytest.mark.parametrize("given", [lambda made: made, lambda _: None], ids=["given", "found"])
+def test_a_gans_step_corrects_and_counts_only_what_it_trains(algorithm, kind, given):
+    def loop(*args):
+        gan_loop(*args, toggle=kind == "toggled")
+
+    two = GAN_OPTIMIZERS["two"]
+    expected = by_the_papers(algorithm, gan, lambda m, *rest: gan_loop(m, two(m), *rest))
+    assert_follows(followed(algorithm, gan, GAN_OPTIMIZERS[kind], loop, 3 / 8, given), expected)
+
+
+@each_algorithm
+def test_a_loop_may_make_an_optimizer_for_each_epoch_and_train_other_models(algorithm):
+    def loop(model, _, client, step):
+        for _ in range(2):
+            usual_loop(model, client, step)
+            usual_loop(small(), client, lambda optimizer: optimizer.step())
+
+    expected = by_the_papers(algorithm, small, lambda m, *rest: loop(m, None, *rest))
+    assert_follows(followed(algorithm, small, lambda _: None, loop, 2 / 8), expected)
+
+
+def test_a_loop_that_makes_its_optimizer_may_convert_the_model_first():
+    with begin(model := Point(), None, "fedprox") as training:
+        optimizer = SGD(model.float().parameters(), 1.0)
+        model.x.sum().backward()
+        optimizer.step()
+    assert training.rule.x[0].dtype == torch.float32  # as it must follow a model to a GPU
 
 
 def begin(model, optimizer, algorithm="scaffold", store=None, **config):
@@ -128,7 +251,28 @@ def test_mistakes_are_explained(tmp_path):
     with begin(model, optimizer, store=store) as training:
         with pytest.raises(ProtocolError, match="took no step"):
             training.reply(1)
+        model.weight.sum().backward()
         optimizer.step()
         model.bias.data += 1
         with pytest.raises(ProtocolError, match="bias was trained, but not by"):
             training.reply(1)
+    with pytest.raises(ProtocolError, match="A generator is no PyTorch optimizer"):
+        begin(model, model.parameters())
+    with begin(model, None, store=store) as training:
+        usual_loop(small(), 0, step)
+    with pytest.raises(ProtocolError, match="optimizer of this model must step inside"):
+        training.reply(1)
+
+
+@each_algorithm
+def test_sparse_adam_trains_or_is_refused_with_the_reason(algorithm, tmp_path):
+    model = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+    optimizer = torch.optim.SparseAdam(model.parameters(), 0.5)
+    with begin(model, optimizer, algorithm, DiskStore(tmp_path)):
+        model(torch.tensor([1])).sum().backward()
+        if algorithm in ("fedprox", "scaffold"):
+            with pytest.raises(ProtocolError, match="SparseAdam takes only sparse ones"):
+                optimizer.step()
+        else:
+            optimizer.step()
+            assert model.weight.flatten().tolist() == pytest.approx([0, -0.5, 0], abs=1e-6)

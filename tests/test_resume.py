@@ -13,7 +13,7 @@ import torch
 from federations import ALGORITHMS, Blobs, distance, followed, quick, same, without_times
 from samples import table_rows, write
 
-from fedbloom import simulate, simulation
+from fedbloom import load_model, simulate, simulation
 from fedbloom.errors import FedbloomError, RunFolderError, SettingsError
 from fedbloom.experiment import Experiment
 from fedbloom.runs.folder import RunFolder
@@ -229,3 +229,17 @@ def test_changed_data_behind_a_sliding_window_is_refused():
     series[-1] += 1
     with pytest.raises(RunFolderError, match="The data is not what"):
         resume(folder, Forecast, rounds=3)
+
+
+@pytest.mark.parametrize("name", ["wrapped", "tuned"])
+def test_a_released_run_goes_on_as_it_began_though_a_new_one_would_differ(name):
+    """One stored a wrapper's names. The other froze its head, and scaled its table in its own way.
+
+    Release 0.1 wrote these folders and its own second round, so they must never be written anew.
+    """
+    shutil.copytree(FIXTURES / "format-1-models", "old")
+    stored = torch.load(f"old/{name}/model.pt")
+    assert same(load_model(f"old/{name}").state_dict(), stored)
+    found = simulate(resume=f"old/{name}", rounds=2).state_dict
+    expected = torch.load(f"old/{name}-after-2.pt")
+    assert distance(found, {k.removeprefix("module."): v for k, v in expected.items()}) < 1e-6

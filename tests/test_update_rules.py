@@ -58,7 +58,25 @@ def test_scaffold_reaches_the_optimum_under_momentum(api):
 
 
 def test_scaffold_reaches_the_optimum_with_unequal_steps():
-    assert solve("scaffold", [2, 20], 3000, momentum=0.9) == pytest.approx(3, abs=1e-9)
+    """That takes 3,000 rounds, so the rule in plain numbers goes the rest of the way."""
+
+    def after(rounds):
+        x, variates = 0.0, [0.0, 0.0]
+        for _ in range(rounds):
+            c, ends = sum(variates) / 2, []
+            for i, ((curvature, centre), steps) in enumerate(zip(Q, [2, 20], strict=True)):
+                y, velocity, gradients = x, 0.0, []
+                for _ in range(steps):
+                    gradients.append(curvature * (y - centre))
+                    velocity = 0.9 * velocity + gradients[-1] + c - variates[i]
+                    y -= 0.01 * velocity
+                variates[i] = sum(gradients) / steps
+                ends.append(y)
+            x = sum(ends) / 2
+        return x
+
+    assert solve("scaffold", [2, 20], 60, momentum=0.9) == pytest.approx(after(60), abs=1e-11)
+    assert after(3000) == pytest.approx(3, abs=1e-9)
 
 
 @pytest.mark.parametrize(("weighting", "optimum"), [("examples", 2), ("uniform", 3)])

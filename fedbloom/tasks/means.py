@@ -90,11 +90,9 @@ class BatchMean:
     def of(
         cls, examples: int, result: Any, terms: list[Term], again: Callable[[], Any] | None = None
     ) -> "BatchMean":
-        """`result` is a mean, or the values to take one of. `again` computes it once more."""
-        values = torch.as_tensor(result).cpu().double()
-        value = values.mean().item() if values.numel() else 0.0
-        if values.ndim and values.numel() != 1:
-            return cls(examples, value, [Term(value, values.numel())])
+        """`terms` were seen while `result` was computed, and `again` computes it once more."""
+        on_cpu = result.cpu() if isinstance(result, Tensor) else result
+        value = torch.as_tensor(on_cpu, dtype=torch.float64).mean().item()
         same = [term for term in terms if term.value == value]
         if again is None or not 0 < len(terms) <= _MOST_TERMS or (same and len(terms) == 1):
             return cls(examples, value, same[:1])

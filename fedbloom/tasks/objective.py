@@ -100,7 +100,7 @@ class Objective:
     def loss(self, output: Any, targets: Any) -> Tensor:
         if self.cross_entropy:
             return cross_entropy(output, targets)
-        from_pytorch = getattr(self._loss, "__module__", "").startswith("torch.nn")
+        from_pytorch = str(getattr(self._loss, "__module__", "")).startswith("torch.nn")
         return self._loss(logits(output) if from_pytorch else output, targets)
 
     @cached_property

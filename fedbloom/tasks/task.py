@@ -57,7 +57,7 @@ class Task(ABC):
         return objective.cross_entropy(output, target)
 
     def metrics(self, output: Any, target: Any) -> Mapping[str, float | Tensor]:
-        """Further metrics, each as its mean over a batch, or as the values to take the mean of."""
+        """Further metrics, each as its mean over a batch."""
         return {}
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

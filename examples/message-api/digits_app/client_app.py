@@ -1,4 +1,3 @@
-import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
@@ -11,8 +10,7 @@ app = ClientApp()
 def fit(message: Message, context: Context) -> Message:
     model, loader = make_model(), make_loader(context.node_config)
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    loss = train(model, optimizer, loader)
+    loss = train(model, loader)
     metrics = MetricRecord({"num-examples": len(loader.dataset), "loss": loss})
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)

@@ -19,7 +19,8 @@ def make_loader(node_config):
     return DataLoader(TensorDataset(IMAGES[mine], LABELS[mine]), batch_size=32, shuffle=True)
 
 
-def train(model, optimizer, loader):
+def train(model, loader):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     model.train()
     total = 0.0
     for images, labels in loader:
