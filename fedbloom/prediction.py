@@ -1,5 +1,6 @@
 """Uses a finished run's model on new data."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,10 +60,12 @@ def _rebuilt(folder: RunFolder) -> nn.Module:
             model = task.model() if task else named.build(settings, _schema(folder))
         except SettingsError as error:
             raise SettingsError(f"{error} {_PASS_IT}") from error
-    if (folder.summary() or {}).get("make") not in (None, saved.make_of(model)):
+    with files.reading(path := folder.path / "model.json"):
+        stored = json.loads(path.read_bytes()) if path.exists() else {}
+    if any(stored.get(name, value) != value for name, value in saved.options(model).items()):
         raise RunFolderError(
             f"The run in {folder.path} was given an object, and {settings.task or settings.model} "
-            f"without its arguments makes another model. {_PASS_IT}"
+            f"without arguments makes a model with other layers or options. {_PASS_IT}"
         )
     return model
 
@@ -88,7 +91,7 @@ def predict(
     for start in range(0, len(listing.places), _BATCH):
         rows = range(start, min(start + _BATCH, len(listing.places)))
         batch = schema.prepare(np.stack([stored(row) for row in rows])).to(objective.device)
-        output = objective.output(objective.inputs(batch, torch.tensor(rows)))
+        output = objective.output(objective.inputs(batch))
         scores.append(logits(output).cpu().float().softmax(1))
     problems.stop()
     probabilities = torch.cat(scores).numpy()

@@ -204,6 +204,38 @@ def test_a_loaders_batches_are_counted_whatever_it_collates():
         assert loader.collate_fn == task.collate
 
 
+class Doubling(DataLoader):
+    def __iter__(self):
+        return ((2 * inputs, labels) for inputs, labels in super().__iter__())
+
+
+class AtOnce(TensorDataset):
+    def __getitems__(self, indices):
+        return self[indices]
+
+
+@pytest.mark.parametrize(
+    ("make", "scale"),
+    [
+        (lambda data: Doubling(data, 7), 2),
+        (lambda data: DataLoader(AtOnce(*data.tensors), 7, collate_fn=lambda batch: batch), 1),
+        (lambda data: DataLoader(data, None, sampler=BatchSampler(range(24), 7, False)), 1),
+        (lambda data: DataLoader([data[:20], data[20:]], None), 1),
+        (lambda data: DataLoader(data, 7, num_workers=1), 1),
+    ],
+)
+def test_and_however_it_makes_them(make, scale):
+    model, data = small(), blobs(24, 0)
+    client = TorchClient(model, data, make(data))
+    expected = cross_entropy(model(scale * data.tensors[0]), data.tensors[1]).item()
+    assert client.evaluate(client.get_parameters({}), {})[:2] == (pytest.approx(expected), 24)
+
+
+def test_a_targets_lists_of_numbers_become_rows():
+    _, targets = Rows().collate([(torch.ones(1), {"box": [i, 5, 6]}) for i in range(2)])
+    assert targets["box"].tolist() == [[0, 5, 6], [1, 5, 6]]
+
+
 def test_pytorch_geometrics_loader_needs_no_collate():
     from torch_geometric.loader import DataLoader
 

@@ -23,7 +23,8 @@ from twins import (
 )
 
 import fedbloom
-from fedbloom.clients import TorchClient, local_training
+from fedbloom.clients import TorchClient, local_training, messages
+from fedbloom.errors import ProtocolError
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 pytestmark = pytest.mark.usefixtures("doubles")
@@ -266,6 +267,13 @@ def test_a_server_may_send_pefts_adapters_alone(algorithm):
     model = with_lora()
     model.load_state_dict(by_the_papers(algorithm, with_lora, whole_batch_loop(lambda i: 2 + i)))
     assert_follows(found, get_peft_model_state_dict(model))
+
+
+def test_adapters_that_the_server_lacks_are_refused():
+    sent = {name: tensor.numpy() for name, tensor in bert().state_dict().items()}
+    received = [*sent.values()], {messages.NAMES: "\n".join(sent)}
+    with pytest.raises(ProtocolError, match="server's model has no adapters"):
+        local_training(with_lora(), None, received, None).__enter__()
 
 
 def gpt():

@@ -228,6 +228,19 @@ def test_and_that_layer_is_the_one_that_other_classes_replace():
     assert model.head.weight.shape == (10, 4)
 
 
+def test_looking_for_the_head_leaves_a_shared_backbone_as_it_was():
+    backbone = nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.BatchNorm1d(8))
+
+    def net(num_classes):
+        return nn.Sequential(backbone, nn.Linear(8, num_classes))
+
+    torch.save(net(10).state_dict(), "start.pt")
+    model = load("digits", model=net, weights="start.pt").model()
+    assert all(module.training for module in model.modules())
+    model(torch.rand(2, 64)).square().sum().backward()
+    assert backbone[1].weight.grad.any()
+
+
 def test_weights_of_an_earlier_run_meet_its_columns_scaling_and_classes():
     rows = [["length", "mass", "label"], *table_rows()]
     first = quick(None, dataset=write("first.csv", rows), rounds=5, partition="iid").folder
@@ -258,6 +271,7 @@ class Sloped(nn.Linear):
         self.register_buffer("noise", torch.randn(10), persistent=False)
 
     def forward(self, x):
+        self.last_batch = len(x)  # no option, though it looks like one
         return nn.functional.leaky_relu(super().forward(x.flatten(1)), self.slope) + self.noise
 
 

@@ -1,5 +1,7 @@
 """`local_training` around loops that are not ours."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -99,15 +101,44 @@ class Grandchild(Halving):
     pass
 
 
+@torch.no_grad()
+def descend(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        state = optimizer.state[parameter]
+        state["velocity"] = 0.9 * state.get("velocity", 0) + parameter.grad
+        parameter -= 0.05 * state["velocity"]
+
+
 class Rewritten(SGD):
     """Never calls its parent's step."""
 
-    @torch.no_grad()
     def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            state = self.state[parameter]
-            state["velocity"] = 0.9 * state.get("velocity", 0) + parameter.grad
-            parameter -= 0.05 * state["velocity"]
+        descend(self)
+
+
+class WithAWarmUp(Rewritten):
+    """Calls another `step`, and still not its parent's."""
+
+    def step(self):
+        SimpleNamespace(step=int).step()
+        descend(self)
+
+
+class Hybrid(SGD):
+    """Hands the biases to a helper, as Muon does to AdamW."""
+
+    def __init__(self, parameters, *args, **kwargs):
+        parameters = list(parameters)
+        super().__init__(parameters[::2], *args, **kwargs)
+        self.helper = SGD(parameters[1::2], *args, **kwargs)
+
+    def zero_grad(self):
+        super().zero_grad()
+        self.helper.zero_grad()
+
+    def step(self):
+        super().step()
+        self.helper.step()
 
 
 class Holder:
@@ -123,7 +154,9 @@ class Holder:
 
 
 @each_algorithm
-@pytest.mark.parametrize("kind", [PassesOn, ThroughAHelper, Halving, Grandchild, Rewritten, Holder])
+@pytest.mark.parametrize(
+    "kind", [PassesOn, ThroughAHelper, Halving, Grandchild, Rewritten, WithAWarmUp, Hybrid, Holder]
+)
 @pytest.mark.parametrize("given", [lambda made: made, lambda _: None], ids=["given", "found"])
 def test_an_optimizer_around_another_is_followed_once_and_last(algorithm, kind, given):
     def loop(model, optimizer, client, step):
@@ -137,7 +170,8 @@ def test_an_optimizer_around_another_is_followed_once_and_last(algorithm, kind, 
 
     scale = 0.5 if kind in (Halving, Grandchild, Holder) else 1
     expected = by_the_papers(algorithm, small, lambda *args: usual_loop(*args, scale=scale))
-    assert_follows(followed(algorithm, small, optimizer, loop, 1 / 8, given), expected)
+    steps = (1 + (kind is Hybrid)) / 8
+    assert_follows(followed(algorithm, small, optimizer, loop, steps, given), expected)
 
 
 def test_a_parent_class_that_never_had_an_object_is_followed_too(tmp_path):
@@ -222,6 +256,30 @@ def test_a_loop_that_makes_its_optimizer_may_convert_the_model_first():
     assert training.rule.x[0].dtype == torch.float32  # as it must follow a model to a GPU
 
 
+def test_and_fedprox_still_pulls_to_the_global_model():
+    with begin(model := Point(), None, "fedprox") as training:
+        model.x.data += 10
+        (0 * model.x.sum()).backward()
+        SGD(model.parameters(), 1.0).step()
+    assert model.x.item() == pytest.approx(10 - training.rule.mu * 10)
+
+
+def test_fednova_is_fedavg_at_equal_steps_though_each_client_has_its_own_head():
+    def make():
+        return nn.ModuleList([small(), small()])
+
+    def client(model, i, message, context):
+        groups = [{"params": head.parameters()} for head in model]
+        with local_training(model, optimizer := SGD(groups, 0.05, 0.9), message, context) as t:
+            for inputs, labels in batches_of(0):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model[i](inputs), labels).backward()
+                optimizer.step()
+        return t.reply(SIZES[i])
+
+    assert_follows(*(in_an_app(algorithm, make, client) for algorithm in ("fednova", "fedavg")))
+
+
 def begin(model, optimizer, algorithm="scaffold", store=None, **config):
     arrays = {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
     sent = instruction(algorithm, arrays)
@@ -260,7 +318,7 @@ def test_mistakes_are_explained(tmp_path):
         begin(model, model.parameters())
     with begin(model, None, store=store) as training:
         usual_loop(small(), 0, step)
-    with pytest.raises(ProtocolError, match="optimizer of this model must step inside"):
+    with pytest.raises(ProtocolError, match="optimizer of this model took no step"):
         training.reply(1)
 
 

@@ -1,6 +1,7 @@
 """What sites and their server do, with the kit's own files but in one process."""
 
 import copy
+import json
 import re
 import shutil
 import stat
@@ -8,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 from federations import Blobs, blobs, distance
 from PIL import Image
@@ -22,7 +24,7 @@ from fedbloom.errors import DataError, QuorumError
 from fedbloom.method import method_for
 from fedbloom.node.app import app
 from fedbloom.runs.folder import RunFolder
-from fedbloom.server import rounds
+from fedbloom.server import rounds, sites
 from fedbloom.tasks import consensus
 
 
@@ -286,3 +288,39 @@ def test_private_sites_send_no_loss_and_no_statistics(init, options):
     assert [set(row) for row in rows] == [{"round", "epsilon", "seconds"}] * 3
     assert "moments" not in str(replies)
     assert set(re.findall(r'"loss_sum": ([^,]+)', str(replies))) == {"0.0"}
+
+
+def give_each_site(weights):
+    for file in Path("kit").glob("*/site.toml"):
+        file.write_text(tomli_w.dumps(read_toml(file) | {"settings": {"weights": str(weights)}}))
+
+
+def test_sites_that_start_from_a_run_take_its_columns_and_scaling(init):
+    rows = [["mass", "length", "label"], *([b, a, c] for a, b, c in table_rows(seed=9))]
+    weights = simulate(dataset=write("first.csv", rows), rounds=1).folder / "model.pt"
+    init("--weights", weights)
+    give_each_site(Path(shutil.copy(weights, "handed-over.pt")).absolute())  # with no data.json
+    model, _ = deploy()
+    simulated = simulate(weights=weights, rounds=3, fraction_evaluate=1, **POOLED)
+    assert distance(model, simulated.state_dict) < 1e-6
+
+
+def test_an_agreement_of_release_0_1_gets_the_input_that_its_model_had(init):
+    for i, name in enumerate("ab"):
+        image_folder(name, each=2, seed=100 * i)
+    init("--model", "squeezenet1_1", sites="a=a,b=b")
+    deploy(**{"num-server-rounds": 1})
+    stored = json.loads((path := next(Path("kit").rglob("sites.json"))).read_text())
+    del stored["fitted"]
+    stored["data"]["shape"] = [3, 16, 16]  # the images' own; SqueezeNet needs 17
+    path.write_text(json.dumps(stored))
+    assert sites.agreed(RunFolder(path.parent)).data.shape == (3, 17, 17)
+
+
+def test_a_column_that_the_run_of_the_weights_lacked_is_named(init):
+    rows = [["mass", "label"], *(row[1:] for row in table_rows(seed=9))]
+    weights = simulate(dataset=write("first.csv", rows), rounds=1).folder / "model.pt"
+    init("--weights", weights)
+    give_each_site(Path(shutil.copy(weights, "handed-over.pt")).absolute())
+    with pytest.raises(DataError, match=r"no column 'length'.*ignore-columns"):
+        deploy()

@@ -38,6 +38,10 @@ LOSSES = {
     "binary": lambda o, t: F.binary_cross_entropy_with_logits(o, hot(t), pos_weight=WEIGHTS),
     "masked": lambda o, t: F.smooth_l1_loss(o[t > 0], hot(t)[t > 0]),
     "summed": lambda o, t: F.cross_entropy(o, t, WEIGHTS, reduction="sum") / len(t),
+    "heads": lambda o, t: sum(F.cross_entropy(k * o, t, WEIGHTS) for k in range(4)),
+    "sometimes": lambda o, t: (
+        F.cross_entropy(o, t) + (F.mse_loss(o[t > 1], hot(t)[t > 1]) if any(t > 1) else 0)
+    ),
     "mixed": lambda o, t: (
         0.3 * F.cross_entropy(o, t, WEIGHTS) + F.cross_entropy(-o, t, ignore_index=0) + o.mean()
     ),
@@ -64,6 +68,14 @@ def test_the_loss_is_the_whole_sets_in_any_order_and_batch_size(name, order, siz
 def test_a_loss_that_loops_over_the_examples_is_a_mean_over_them(size):
     found, output, labels = scored(each_in_turn, range(30), size)
     assert found["loss"] == pytest.approx(each_in_turn(output, labels).item(), rel=1e-12)
+
+
+def test_so_is_one_whose_factor_is_seen_to_change():
+    def loss(output, target):
+        return F.cross_entropy(output, target, ignore_index=0) * (target > 0).double().mean()
+
+    found, output, labels = scored(loss, range(30), 7)
+    assert found["loss"] == pytest.approx(loss(output, labels).item(), rel=1e-12)
 
 
 @given(order=st.permutations(range(30)), size=st.integers(1, 31))

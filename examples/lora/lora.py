@@ -27,6 +27,8 @@ class Lora(Task):
         self.classes = sorted({label for _, label in self.train})
         if len(self.classes) < 2:
             raise ValueError(f"{train} needs two or more classes.")
+        if len({label.casefold() for label in self.classes}) < len(self.classes):
+            raise ValueError(f"{train} spells a label in two ways: {self.classes}.")
         if unknown := {label for _, label in self.test} - set(self.classes):
             raise ValueError(f"{test} has labels that {train} lacks: {sorted(unknown)}.")
         random.Random(0).shuffle(self.train)
@@ -70,7 +72,7 @@ def read(path):
             separator = max(",;\t", key=file.readline().count)
             file.seek(0)
             reader = csv.reader(file, delimiter=separator, strict=True)
-            rows = [(reader.line_num, cells) for cells in reader if any(cells)]
+            rows = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
     except (UnicodeError, csv.Error) as error:
         raise ValueError(f"{path} is not a CSV in UTF-8: {error}.") from error
     header = [name.strip().lower() for name in rows[0][1]] if rows else []

@@ -1,6 +1,6 @@
 """FedNova, normalised averaging (Wang et al., NeurIPS 2020)."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from fedbloom.algorithms.rule import LocalRule
 from fedbloom.core.algorithm import Algorithm, Mean
@@ -11,30 +11,40 @@ class NormalisedUpdate(LocalRule):
     """Sends D_i / a_i and a_i, the total weight that the optimizer gave to gradients.
 
     At each step b <- rho b + 1 and a <- a + eta b; with Nesterov, a <- a + eta (1 + rho b).
-    For an optimizer other than SGD, rho = 0. Each parameter has its own a.
+    For an optimizer other than SGD, rho = 0. A parameter's a counts the steps that trained it.
     """
 
     name = "fednova"
     changes_gradients = False
 
     def begin(self) -> None:
-        self.a = [0.0] * len(self.parameters)
-        self.b: dict[object, dict[int, float]] = {}  # each optimizer has its own momentum
+        self.a: dict[int, float] = {}  # by the id of a parameter, or of a group for all its steps
+        self.b: dict[tuple[Any, int], float] = {}  # each optimizer has its own momentum
 
     def before_step(self) -> None:
         import torch
 
-        sgd, b = isinstance(self.optimizer, torch.optim.SGD), self.b.setdefault(self.optimizer, {})
-        for i, group in self.stepping.items():
-            rho = group["momentum"] if sgd else 0.0
+        optimizer, a, b = self.optimizer, self.a, self.b
+        trained = [(self.parameters[i], group) for i, group in self.stepping.items()]
+        for y, group in [*trained, *((group, group) for group in optimizer.param_groups)]:
+            key = optimizer, id(y)
+            rho = group["momentum"] if isinstance(optimizer, torch.optim.SGD) else 0.0
             # PyTorch dampens every gradient but the first, and only under momentum.
-            dampening = group["dampening"] if rho and i in b else 0.0
-            b[i] = rho * b.get(i, 0.0) + 1 - dampening
-            self.a[i] += float(group["lr"]) * (1 + rho * b[i] if group.get("nesterov") else b[i])
+            dampening = group["dampening"] if rho and key in b else 0.0
+            b[key] = rho * b.get(key, 0.0) + 1 - dampening
+            share = 1 + rho * b[key] if group.get("nesterov") else b[key]
+            a[id(y)] = a.get(id(y), 0.0) + float(group["lr"]) * share
 
     def reply(self, update: Vector) -> dict[str, Vector]:
-        divisor = self._shared.spread([a or 1 for a in self.a])  # without work nothing has moved
-        return {"update": update / divisor, "work": self._shared.by_entry(self.a)}
+        # What it never trained had a gradient of zero throughout. No work at all would shrink the
+        # step that other clients give it.
+        optimizers = dict.fromkeys(optimizer for optimizer, _ in self.b)
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        idle = {id(y): self.a.get(id(group), 0.0) for group in groups for y in group["params"]}
+        known, most = idle | self.a, max(self.a.values())
+        work = [known.get(id(y), most) for y in self.parameters]
+        divisor = self._shared.spread([a or 1 for a in work])  # a rate of 0 moved nothing
+        return {"update": update / divisor, "work": self._shared.by_entry(work)}
 
 
 class FedNova(Algorithm):

@@ -1,6 +1,8 @@
 """Calls a rule once before each real step of an optimizer, and tells it what that step trains."""
 
 import inspect
+from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -17,10 +19,12 @@ _SEARCHING: set["Follower"] = set()
 
 
 class Follower:
-    def __init__(self, rule: LocalRule, plain: bool) -> None:
-        self._rule, self._plain, self._begun = rule, plain, False
-        self._positions = {id(p): i for i, p in enumerate(rule.parameters)}
-        self._depths: dict[Optimizer, int] = {}  # how many of its `step`s are running
+    """`begin` is called when the first optimizer is known."""
+
+    def __init__(self, rule: LocalRule, plain: bool, begin: Callable[[], None]) -> None:
+        self._rule, self._plain, self._begin = rule, plain, begin
+        self._positions: dict[Optimizer, dict[int, int]] = {}  # in the rule, of what each may train
+        self._depths: Counter[Optimizer] = Counter()  # how many of its `step`s are running
         self._handles: list[RemovableHandle] = []
 
     def start(self, optimizers: list[Optimizer] | None) -> None:
@@ -37,14 +41,16 @@ class Follower:
             handle.remove()
 
     def follow(self, optimizer: Optimizer) -> None:
-        held = map(id, wrappers.parameters_of([optimizer]))
-        if optimizer in self._depths or self._positions.keys().isdisjoint(held):
+        if optimizer in self._positions:
             return
-        if not self._begun:  # no sooner: a loop that makes its optimizer may also move the model
-            self._rule.optimizer, self._begun = optimizer, True
-            with torch.no_grad():
-                self._rule.begin()
-        self._depths[optimizer] = 0
+        helpers = set(map(id, wrappers.parameters_of(wrappers.optimizers_inside(optimizer))))
+        positions = {id(p): i for i, p in enumerate(self._rule.parameters) if id(p) not in helpers}
+        if positions.keys().isdisjoint(map(id, wrappers.parameters_of([optimizer]))):
+            return
+        if not self._positions:
+            self._rule.optimizer = optimizer
+            self._begin()
+        self._positions[optimizer] = positions
         if len(_steps(type(optimizer))) == 1:  # type: ignore[arg-type]
             self._handles.append(optimizer.register_step_pre_hook(self._on_step))
         else:
@@ -54,9 +60,8 @@ class Follower:
     def _on_nested_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:
         """A subclass may clip or replace the gradients before `super().step()`: wait for that."""
         self._depths[optimizer] += 1
-        if self._depths[optimizer] != _working_depth(type(optimizer)):  # type: ignore[arg-type]
-            return None
-        return self._on_step(optimizer, args, kwargs)
+        depth = 1 if self._plain else _working_depth(type(optimizer))  # type: ignore[arg-type]
+        return self._on_step(optimizer, args, kwargs) if self._depths[optimizer] == depth else None
 
     def _after_nested_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depths[optimizer] -= 1
@@ -82,7 +87,7 @@ class Follower:
 
     def _apply(self, optimizer: Optimizer) -> None:
         """A group without any gradient is idle. In the others, no gradient means one of zero."""
-        rule, positions = self._rule, self._positions
+        rule, positions = self._rule, self._positions[optimizer]
         rule.optimizer = optimizer
         rule.stepping = {
             positions[id(p)]: group
@@ -123,7 +128,13 @@ def _steps(kind: type) -> list[Any]:
 
 @cache
 def _working_depth(kind: type) -> int:
-    """How deep the first `step` lies that calls no further one."""
-    *overriding, _ = _steps(kind)
-    passes_on = ["step" in step.__code__.co_names for step in overriding]
-    return 1 + [*passes_on, False].index(False)
+    """How deep the first `step` lies whose code does not name a parent's.
+
+    If one names it and never calls it, no step is seen, and the reply is refused for that.
+    """
+    parents = {"super", *(base.__name__ for base in kind.__mro__[1:])}
+    for depth, step in enumerate(_steps(kind)[:-1], 1):
+        names = step.__code__.co_names
+        if "step" not in names or parents.isdisjoint(names):
+            return depth
+    return len(_steps(kind))

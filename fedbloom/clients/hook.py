@@ -16,6 +16,7 @@ from fedbloom.clients import messages
 from fedbloom.clients.follower import Follower
 from fedbloom.clients.state import ContextStore, StateStore
 from fedbloom.core import wire
+from fedbloom.core.layout import Role
 from fedbloom.core.wire import Config, Model, Vector
 from fedbloom.errors import ProtocolError
 from fedbloom.models import tensors, wrappers
@@ -63,7 +64,7 @@ class LocalTraining(Generic[ReplyT]):
         self._layout = tensors.layout_of(self._tensors, trained)
         self._shared = tensors.Shared(self._layout.shared(self._tensors))
         self.rule = self._kind(self._shared, self._config, self._store)
-        self._follower = Follower(self.rule, self.plain)
+        self._follower = Follower(self.rule, self.plain, self._begin)
         self._follower.start(given)
         return self
 
@@ -101,6 +102,22 @@ class LocalTraining(Generic[ReplyT]):
         self.rule.save_state()
         return parts
 
+    def _begin(self) -> None:
+        """A loop that makes its optimizer may first move the model to a device, or change it.
+
+        So the rule begins only at that optimizer's first step, and is shown the global model.
+        """
+        late = self._optimizers is None and not self.plain
+        sent = dict(zip(self._tensors, self._arrays, strict=True))
+        names = self._layout.named(Role.SHARED) if late else []
+        now = {name: self._tensors[name].data.clone() for name in names}
+        for name in names:  # through `data`, which leaves the loop's graphs valid
+            self._tensors[name].data.copy_(torch.from_numpy(sent[name]))
+        with torch.no_grad():
+            self.rule.begin()
+        for name, value in now.items():
+            self._tensors[name].data.copy_(value)
+
     def _trained(self) -> dict[str, Vector]:
         state = self._tensors
         if "0" in self._layout.flags:  # a model may have replaced a buffer with a new tensor
@@ -109,15 +126,13 @@ class LocalTraining(Generic[ReplyT]):
 
     def _check_followed(self, before: Model) -> None:
         """The rule must have seen all the training that there was."""
-        rule, found = self.rule, self._optimizers is None
-        which = "an optimizer of this model" if found else "the optimizer given to local_training"
+        rule, which = self.rule, "an optimizer of this model"
+        advice = "Train that very model, inside the `with` block."
+        if self._optimizers is not None:
+            which = "the optimizer given to local_training"
+            advice = "Use it inside the `with` block, or pass None if your loop makes its own."
         if not self.steps:
-            raise ProtocolError(
-                f"{which.capitalize()} must step inside the `with` block, but it took no step, so "
-                f"{rule.name} was not applied."
-                + (not found)
-                * " If your loop makes an optimizer of its own, pass None."
-            )
+            raise ProtocolError(f"{rule.name} was not applied, as {which} took no step. {advice}")
         stepped = set(map(id, compress(rule.parameters, rule.parameter_steps)))
         for name, tensor in self._tensors.items():
             if tensor.requires_grad and id(tensor) not in stepped:

@@ -1,7 +1,7 @@
 """Starts a model from given weights, and freezes all of it but the head."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,29 +84,30 @@ def _stay(module: nn.Module, mode: bool = True) -> nn.Module:
 
 
 def output_layers(model: nn.Module, shape: tuple[int, ...]) -> tuple[str, ...]:
-    """The layers from which the output follows with no other in between. It spoils the model."""
-    cuts: list[tuple[str, Tensor]] = []
+    """The layers from which the output follows with no other in between."""
+    cuts: dict[Tensor, str] = {}
 
     def cut(name: str, _: nn.Module, __: Any, output: Tensor) -> Tensor:
-        cuts.append((name, output.detach().requires_grad_()))
-        return cuts[-1][1].clone()
+        cuts[leaf := output.detach().requires_grad_()] = name
+        return leaf.clone()
 
-    for name in _layers(model):
-        model.get_submodule(name).register_forward_hook(partial(cut, name))
     # If the model does not fit the data, the trial batch will say why.
-    with suppress(Exception), torch.enable_grad():
-        inputs = torch.zeros(2, *shape).to(next(model.parameters()))
-        output = wrappers.inner(model.requires_grad_(False)).eval()(inputs)
-        getattr(output, "logits", output).sum().backward()
-    return tuple(dict.fromkeys(name for name, output in cuts if output.grad is not None))
-
-
-def _layers(model: nn.Module) -> list[str]:
-    kinds = nn.Linear | nn.modules.conv._ConvNd
-    return [name for name, module in model.named_modules() if isinstance(module, kinds)]
+    with suppress(Exception), ExitStack() as undo, torch.enable_grad():
+        for name, module in model.named_modules():
+            undo.callback(setattr, module, "training", module.training)
+            if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+                undo.enter_context(module.register_forward_hook(partial(cut, name)))
+        output = wrappers.inner(model).eval()(torch.zeros(2, *shape).to(next(model.parameters())))
+        total = getattr(output, "logits", output).sum()
+        reached = zip(
+            cuts.values(), torch.autograd.grad(total, [*cuts], allow_unused=True), strict=True
+        )
+        return tuple(dict.fromkeys(name for name, gradient in reached if gradient is not None))
+    return ()
 
 
 def _head(model: nn.Module, schema: Schema) -> Sequence[str]:
-    if not (layers := schema.head or _layers(model)[-1:]):
+    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    if not (head := schema.head or layers[-1:]):
         raise SettingsError("The model has no Linear layer or convolution that could be its head.")
-    return layers
+    return head

@@ -1,6 +1,5 @@
 """A model as a run folder holds it: a state dict under the plain model's names."""
 
-import zlib
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedbloom.models import wrappers
-
-_RUNNING = ("training", "train")  # attributes that say what a module is doing, not what it is
 
 
 def state_dict(model: nn.Module) -> dict[str, Any]:
@@ -31,18 +28,18 @@ def restore(model: nn.Module, given: Mapping[str, Any]) -> None:
     model.load_state_dict(state)
 
 
-def make_of(model: nn.Module) -> int:
-    """A checksum of its modules and their options, which a state dict does not show."""
+def options(model: nn.Module) -> dict[str, str]:
+    """Each module's class and plain attributes, such as a slope. A state dict shows neither."""
+    found = {"": " ".join(type(module).__name__ for module in model.modules())}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            value = getattr(value, "__name__", value) if callable(value) else value
+            if name[0] != "_" and name != "training" and _is_plain(value):
+                found[f"{path}.{name}"] = ascii(value)
+    return found
 
-    def is_option(value: object) -> bool:
-        if type(value) in (tuple, list):
-            return all(map(is_option, value))  # type: ignore[call-overload]
-        return isinstance(value, int | float | str)
 
-    def options(module: nn.Module) -> list[tuple[str, object]]:
-        public = {k: v for k, v in vars(module).items() if k[0] != "_" and k not in _RUNNING}
-        named = {k: getattr(v, "__name__", v) if callable(v) else v for k, v in public.items()}
-        return sorted((name, value) for name, value in named.items() if is_option(value))
-
-    described = [(type(module).__name__, options(module)) for module in model.modules()]
-    return zlib.crc32(ascii(described).encode())
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return len(value) <= 16 and all(map(_is_plain, value))
+    return isinstance(value, int | float | str | None)

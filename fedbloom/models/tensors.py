@@ -51,7 +51,16 @@ def named(model: nn.Module, names: Sequence[str]) -> dict[str, Tensor]:
         bare.setdefault(wrappers.bare_name(name), []).append(tensor)
     if unknown := [name for name in names if len(bare.get(wrappers.bare_name(name), ())) != 1]:
         raise ProtocolError(f"The server sent an array {unknown[0]!r}, which the model has not.")
-    return {name: bare[wrappers.bare_name(name)][0] for name in names}
+    found = {name: bare[wrappers.bare_name(name)][0] for name in names}
+    sent = set(map(id, found.values()))
+    bases = (t for name, t in state.items() if ".base_layer." in name)
+    unsent = [name for name, t in state.items() if t.requires_grad and id(t) not in sent]
+    if unsent and not sent.isdisjoint(map(id, bases)):
+        raise ProtocolError(
+            f"The server's model has no adapters, so what is learnt in {unsent[0]!r} would be "
+            "lost. Give it the same ones."
+        )
+    return found
 
 
 def load(

@@ -56,13 +56,20 @@ def real_optimizers(given: Any) -> list[Optimizer]:
     """Those that do the stepping, for an optimizer, a wrapper around some, or a list of either."""
     if isinstance(given, list | tuple):
         return list(dict.fromkeys(real for each in given for real in real_optimizers(each)))
-    attributes = getattr(given, "__dict__", {}).values()
-    held = (o for value in attributes for o in (value if type(value) in (list, tuple) else [value]))
-    if inside := [o for o in held if isinstance(o, Optimizer) and o is not given]:
-        return real_optimizers(inside)
+    if inside := optimizers_inside(given):
+        # One that hands only some of its parameters to a helper steps the others itself.
+        ready = isinstance(given, Optimizer) and "param_groups" in vars(given)
+        rest = ready and {*map(id, parameters_of([given]))} - {*map(id, parameters_of(inside))}
+        return [given, *inside] if rest else inside
     if not isinstance(given, Optimizer):
         raise ProtocolError(f"A {type(given).__name__} is no PyTorch optimizer, and holds none.")
     return [given]
+
+
+def optimizers_inside(holder: Any) -> list[Optimizer]:
+    attributes = getattr(holder, "__dict__", {}).values()
+    held = (o for value in attributes for o in (value if type(value) in (list, tuple) else [value]))
+    return real_optimizers([o for o in held if isinstance(o, Optimizer) and o is not holder])
 
 
 def parameters_of(optimizers: list[Optimizer]) -> list[nn.Parameter]:

@@ -33,6 +33,10 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
     workload, tally, note = evaluation.workload, evaluation.tally, evaluation.note
     history, settings, path = checkpoint.history, workload.settings, folder.path
     _save_model(path / "model.pt", workload, checkpoint.model)
+    given = (settings.objects.get(name) for name in ("model", "task"))
+    if any(isinstance(thing, nn.Module | Task | partial) for thing in given):
+        # The settings name its class, but not its arguments.
+        folder.write("model.json", json.dumps(workload.options, indent=1))
     plots.curves(path / "curves.png", history, title(settings), note)
     classes, survey = workload.task.classes, workload.survey
     if not settings.private:  # it shows the clients' data without noise
@@ -56,16 +60,13 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
         lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1])}")
     if failed := sum(row.get("failed", 0) for row in history):
         lines.append(f"A client was left out of a round {failed} time(s): see run.log.")
-    mark(folder, status, checkpoint, workload)
+    mark(folder, status, checkpoint)
     return "\n".join([*lines, f"Run folder: {path}"])
 
 
-def mark(folder: RunFolder, status: str, checkpoint: Checkpoint, workload: Workload) -> None:
+def mark(folder: RunFolder, status: str, checkpoint: Checkpoint) -> None:
     files.sync(folder.path / "metrics.csv")  # its last rows were only appended
     ended = {"status": status, "rounds": len(checkpoint.history), "checksums": checkpoint.checksums}
-    given = (workload.settings.objects.get(name) for name in ("model", "task"))
-    if any(isinstance(thing, nn.Module | Task | partial) for thing in given):
-        ended["make"] = workload.make  # the settings name its class, but not its arguments
     folder.write("summary.json", json.dumps(ended) + "\n")
 
 

@@ -85,7 +85,7 @@ class Rounds:
                 raise self.federation.quorum.failure or QuorumError("No round had a quorum.")
             stopping.check_end(history, self.experiment)
         except DivergedError:
-            outputs.mark(folder, "diverged", self.checkpoint, self.experiment.workload)
+            outputs.mark(folder, "diverged", self.checkpoint)
             raise
         if self.evaluation.tally is None:  # killed after its last round: the tables are still due
             self.evaluation.run(len(history), self.checkpoint.model)

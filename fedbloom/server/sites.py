@@ -13,7 +13,7 @@ from fedbloom import files
 from fedbloom.core.quorum import Quorum
 from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Vector
-from fedbloom.data import own
+from fedbloom.data import columns, own
 from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import DataError, QuorumError, SettingsError
 from fedbloom.experiment import Experiment
@@ -88,7 +88,13 @@ class Sites(Nodes):
             self.schema = consensus.agree(held, s)
             if not self.schema.images:
                 self.schema = own.scaled(self.schema, s, self._moments())
-            self.schema = named.fit(self.schema, s)
+            offered, self.schema = self.schema.features, named.fit(self.schema, s)
+            used = columns.positions(offered, self.schema.features)
+            if spare := [name for i, name in enumerate(offered) if i not in used]:
+                raise DataError(
+                    f"The run of these weights had no column {spare[0]!r}, and only a site can "
+                    "leave one out: name it in ignore-columns."
+                )
         sizes = {name: holdings.count for name, holdings in held.items()}
         agreement = Agreement(run=self.folder, sizes=sizes, data=self.schema, fitted=True)
         experiment = agreement.experiment(s)

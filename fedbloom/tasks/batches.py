@@ -1,14 +1,22 @@
 """Draws batches from a Dataset: by indexing where it is tensors, else example by example."""
 
 import copy
-from collections.abc import Callable, Iterator, Sized
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from fedbloom.data.examples import row_major
 from fedbloom.errors import DataError
@@ -73,28 +81,51 @@ def in_order(
 
 
 class Loaded:
-    """An epoch of a DataLoader's batches. A copy of it counts the examples as it collates them."""
+    """An epoch of a DataLoader's batches. A copy of it notes how many indices it draws for each."""
 
     def __init__(self, loader: DataLoader[Any], collate: Collate | None) -> None:
-        loader = vars(loader).get("base_dataloader", loader)  # from inside Accelerate's
-        own = stack if loader.collate_fn is default_collate else loader.collate_fn
-        self._loader = copy.copy(loader)
-        self._loader._iterator = None  # persistent workers would go on with the old `collate_fn`
-        self._loader.collate_fn = partial(_counted, collate or own, loader.batch_sampler is None)
+        self._loader = copy.copy(vars(loader).get("base_dataloader", loader))  # as in Accelerate's
+        self._drawn: deque[int] = deque()
+        parts = vars(self._loader)  # it lets no sampler be set
+        parts["_iterator"] = None  # persistent workers would go on with the original's parts
+        if collate or parts.get("collate_fn") is default_collate:
+            parts["collate_fn"] = collate or stack
+        name = "sampler" if parts.get("batch_sampler") is None else "batch_sampler"
+        if name in parts and not isinstance(parts["dataset"], IterableDataset):
+            parts[name] = _Noted(parts[name], self._drawn)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from self._loader
+        self._drawn.clear()
+        for inputs, targets in map(as_pair, self._loader):
+            yield Batch(inputs, targets, self._drawn.popleft() if self._drawn else _rows(inputs))
 
 
-def _counted(collate: Collate, ready_made: bool, examples: Any) -> Batch:
-    inputs, targets = as_pair(collate(examples))
-    if not ready_made:
-        return Batch(inputs, targets, len(examples))
-    # Under `batch_size=None` the Dataset's items are whole batches, or else single examples.
-    return Batch(inputs, targets, len(inputs) if isinstance(inputs, Tensor) else 1)
+@dataclass
+class _Noted:
+    sampler: Any
+    sizes: deque[int]
+
+    def __iter__(self) -> Iterator[Any]:
+        for indices in self.sampler:
+            if np.ndim(indices):
+                self.sizes.append(len(indices))
+            yield indices
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("sampler"), name)
+
+
+def _rows(inputs: Any) -> int:
+    """Of a batch that a stream or a Dataset made by itself: nothing else tells its size."""
+    if isinstance(inputs, Mapping | tuple | list):
+        return _rows(next(iter(inputs.values() if isinstance(inputs, Mapping) else inputs)))
+    return len(inputs) if isinstance(inputs, Tensor) and inputs.ndim else 1
 
 
 class Shuffled:

@@ -15,18 +15,16 @@ _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 _ADVICE = "Define collate(examples), which returns (inputs, targets)."
 
 
-def stack(examples: list[Any]) -> Pair:
+def stack(examples: list[Any]) -> Any:
     with explained(DataError, "The examples cannot be stacked into a batch", _ADVICE):
-        return as_pair(default_collate([*map(_with_tensors, examples)]))
+        return default_collate([*map(_with_tensors, examples)])
 
 
 def _with_tensors(example: Any) -> Any:
     """A tokenizer gives lists of numbers, which PyTorch would collate position by position."""
     if isinstance(example, Mapping):
         return {k: torch.tensor(v) if _are_numbers(v) else v for k, v in example.items()}
-    if type(example) is tuple and isinstance(example[0], Mapping):
-        return tuple(map(_with_tensors, example))
-    return example
+    return tuple(map(_with_tensors, example)) if type(example) is tuple else example
 
 
 def _are_numbers(value: Any) -> bool:

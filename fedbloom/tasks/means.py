@@ -7,6 +7,7 @@ are watched, and each one's share of the result is summed with its own denominat
 
 import math
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ _MOST_TERMS = 16  # more than a model has heads: that is a loop over examples
 
 
 class Term(NamedTuple):
+    name: str  # the function's, and which of its calls this is
     value: float
     denominator: float
 
@@ -42,7 +44,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, doubled: int | None = None) -> None:
         super().__init__()
         self.terms: list[Term] = []
-        self._doubled = doubled
+        self._doubled, self._calls = doubled, Counter[object]()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -59,7 +61,8 @@ class Watch(TorchFunctionMode):
             return value
         if not (denominator := _denominator(func, *args, **kwargs)):
             value = torch.zeros_like(value)  # in place of 0 / 0
-        self.terms.append(Term(value.item(), denominator))
+        self._calls[func] += 1
+        self.terms.append(Term(f"{func.__name__}-{self._calls[func]}", value.item(), denominator))
         return 2 * value if len(self.terms) - 1 == self._doubled else value
 
 
@@ -84,7 +87,7 @@ def _denominator(func: Any, scores: Tensor, target: Tensor, **options: Any) -> f
 class BatchMean:
     examples: int
     value: float
-    shares: list[Term]  # the parts of `value` that are means over something else than examples
+    shares: dict[Term, float] | None  # how much of `value` is each term's; None if unknown
 
     @classmethod
     def of(
@@ -94,30 +97,48 @@ class BatchMean:
         on_cpu = result.cpu() if isinstance(result, Tensor) else result
         value = torch.as_tensor(on_cpu, dtype=torch.float64).mean().item()
         same = [term for term in terms if term.value == value]
-        if again is None or not 0 < len(terms) <= _MOST_TERMS or (same and len(terms) == 1):
-            return cls(examples, value, same[:1])
-        shares = []
+        if again is None or (same and len(terms) == 1):
+            return cls(examples, value, dict.fromkeys(same[:1], value))
+        if len(terms) > _MOST_TERMS:
+            return cls(examples, value, None)
+        shares = {}
         for position, term in enumerate(terms):
             with Watch(doubled=position):
-                shares.append(Term(float(again()) - value, term.denominator))
+                shares[term] = float(again()) - value
         return cls(examples, value, shares)
 
 
 def sums(name: str, batches: list[BatchMean]) -> dict[str, Any]:
-    """A sum over examples, "mean.NAME", and each share's sum, denominator and examples."""
-    count, largest = len(batches[0].shares), max(batch.examples for batch in batches)
-    # A loss that is called for each example in turn gives a mean over examples after all.
-    looped = any(len(b.shares) != count for b in batches) or (largest > 2 and not count % largest)
-    if looped or not all(math.isfinite(share.value) for b in batches for share in b.shares):
-        count = 0
-    found: dict[str, Any] = {f"term.{k}.{name}": np.zeros(3) for k in range(count)}
-    rest = 0.0
+    """A sum over examples, "mean.NAME", and for each term its sum, denominator and examples."""
+    found: dict[str, Any] = {}
+    split, rest = _adds_terms_up(batches), 0.0
+    examples = sum(batch.examples for batch in batches)
     for batch in batches:
-        shares = batch.shares[:count]
-        rest += (batch.value - sum(share.value for share in shares)) * batch.examples
-        for total, (value, denominator) in zip(found.values(), shares, strict=True):
-            total += (value * denominator, denominator, batch.examples)
+        shares = batch.shares if split and batch.shares else {}
+        rest += (batch.value - sum(shares.values())) * batch.examples
+        for term, share in shares.items():
+            total = found.setdefault(f"term.{term.name}.{name}", np.array([0.0, 0.0, examples]))
+            total[:2] += share * term.denominator, term.denominator
     return found | {f"mean.{name}": rest}
+
+
+def _adds_terms_up(batches: list[BatchMean]) -> bool:
+    """Whether each term has one factor throughout. If not, it is taken for a mean over examples."""
+    if any(batch.shares is None for batch in batches):
+        return False
+    seen = [(b, term, share) for b in batches for term, share in (b.shares or {}).items()]
+    largest = {
+        term.name: (term, share) for _, term, share in sorted(seen, key=lambda x: x[1].value)
+    }
+    factors = {name: share / (term.value or 1) for name, (term, share) in largest.items()}
+    for batch, term, share in seen:
+        if not math.isclose(
+            share, factors[term.name] * term.value, abs_tol=1e-4 * abs(batch.value)
+        ):
+            return False
+    # A loss that is called for each of n examples in turn gives several terms the factor 1 / n.
+    size = max(batch.examples for batch in batches)
+    return size == 1 or sum(math.isclose(f * size, 1, rel_tol=1e-3) for f in factors.values()) < 2
 
 
 def whole(sums: dict[str, Vector], examples: int) -> dict[str, float]:

@@ -83,12 +83,12 @@ class Objective:
         self.stock = self.cross_entropy and own_forward is None  # nothing of it is the user's
         self.device, self._dtype = next((p.device, p.dtype) for p in model.parameters())
 
-    def inputs(self, inputs: Any, targets: Any) -> Any:
+    def inputs(self, inputs: Any, targets: Any = None) -> Any:
         """What `output` is to be given for this batch."""
         if self._dtype == torch.bfloat16 and getattr(inputs, "dtype", None) == torch.float32:
             return inputs.bfloat16()
         # Only the model knows whether labels of tokens are to be shifted, or fed to a decoder.
-        if self.stock and self._from_hugging_face and not are_labels(targets):
+        if self.stock and self._from_hugging_face and not (targets is None or are_labels(targets)):
             if isinstance(inputs, Tensor):
                 inputs = {wrappers.inner(self.model).main_input_name: inputs}
             return {**inputs, "labels": targets}

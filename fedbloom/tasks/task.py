@@ -46,7 +46,7 @@ class Task(ABC):
 
     def collate(self, examples: list[Any]) -> tuple[Any, Any]:
         """A batch's (inputs, targets). By default the examples are stacked."""
-        return collation.stack(examples)
+        return collation.as_pair(collation.stack(examples))
 
     def forward(self, model: nn.Module, inputs: Any) -> Any:
         """A batch's output: model(inputs), or model(**inputs) or model(*inputs) where that fits."""

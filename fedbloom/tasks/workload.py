@@ -54,7 +54,7 @@ class Workload:
         self._offered = [p for p in model.to(self.device).parameters() if p.requires_grad]
         if not self._offered:
             raise SettingsError("The model has no trainable parameters.")
-        self.model, self.make = model, saved.make_of(model)
+        self.model, self.options = model, saved.options(model)
         self.objective = Objective(model, self.loss, self.forward)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             batch = self.first_batch(self.all_data(0), 1)
