@@ -1,9 +1,10 @@
 """Uses a finished run's model on new data."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from fedbloom.settings import Settings
 from fedbloom.tasks import workload
 from fedbloom.tasks.objective import Objective, cross_entropy, logits
 
+Given: TypeAlias = nn.Module | Callable[[], nn.Module] | None
 _BATCH = 64
 _PASS_IT = "Pass a model like the run's, as model=..., to fedbloom.load_model or fedbloom.predict."
 
@@ -34,10 +36,11 @@ class Predictions:
     classes: tuple[str, ...]
 
 
-def load_model(
-    run: str | Path, file: str = "model.pt", *, model: nn.Module | None = None
-) -> nn.Module:
-    """The model of a run folder, in evaluation mode. It is loaded into `model`, if one is given."""
+def load_model(run: str | Path, file: str = "model.pt", *, model: Given = None) -> nn.Module:
+    """The model of a run folder, in evaluation mode.
+
+    It is loaded into `model`, if that is given. A function is called under the run's seed for one.
+    """
     folder = RunFolder(Path(run).absolute())
     folder.check_is_run()
     if not (path := folder.path / file).exists():
@@ -45,7 +48,12 @@ def load_model(
     with files.reading(path, f"This writes it again: {folder.resume_command}"):
         state = torch.load(path, weights_only=True)
     advice = _PASS_IT if model is None else ""
-    model = _rebuilt(folder) if model is None else model
+    if model is None:
+        model = _rebuilt(folder)
+    elif not isinstance(model, nn.Module):
+        with isolated():
+            seeds.seed_globals(folder.settings().seed, "model")
+            model = model()
     with explained(RunFolderError, f"{path} does not fit the model", advice):
         saved.restore(model, state)
     return model.eval()
@@ -72,7 +80,7 @@ def _rebuilt(folder: RunFolder) -> nn.Module:
 
 @torch.no_grad()
 def predict(
-    run: str | Path, data: str | Path, file: str = "model.pt", *, model: nn.Module | None = None
+    run: str | Path, data: str | Path, file: str = "model.pt", *, model: Given = None
 ) -> Predictions:
     """Classify a CSV's rows, a folder's images or one image, prepared as in training."""
     folder, problems = RunFolder(Path(run).absolute()), Problems()

@@ -367,6 +367,24 @@ def changed(task, **members):
     return type("Changed", (task,), members)
 
 
+def labelled(target, outputs):
+    return changed(
+        Base, net=lambda _: nn.Linear(4, outputs), example=lambda *_: (torch.ones(4), target)
+    )
+
+
+def with_a_scheduler(_, parameters):
+    return (sgd := torch.optim.SGD(parameters)), torch.optim.lr_scheduler.StepLR(sgd, 1)
+
+
+def test_a_scripted_model_trains_as_the_plain_one():
+    def net(_):
+        return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+
+    scripted = changed(Blobs, model=lambda _: torch.jit.script(net(_)))
+    assert_follows(quick(scripted).state_dict, quick(changed(Blobs, model=net)).state_dict)
+
+
 def with_buffer(tensor):
     (model := small()).register_buffer("odd", tensor)
     return model
@@ -381,6 +399,12 @@ def with_buffer(tensor):
         (changed(Rows, net=lambda _: small()), "a dict of input_ids, attention_mask.*forward"),
         (changed(Rows, loss=lambda _, *a: cross_entropy(*a)), r"output\.logits"),
         (changed(Head, optimizer=lambda _, p: torch.optim.SparseAdam(p)), "SparseAdam.*Use Adam"),
+        (labelled(torch.ones(1), 1), "needs targets that are class numbers"),
+        (labelled(torch.ones(3), 3), "needs targets that are class numbers"),
+        (labelled("cat", 3), "needs targets that are class numbers"),
+        (changed(Head, train_data=lambda *_: DataLoader(blobs(8, 0))), "Return its Dataset"),
+        (changed(Head, train_data=lambda *_: blobs(8, 0).tensors), "Return TensorDataset"),
+        (changed(Head, optimizer=with_a_scheduler), "gives a scheduler"),
         (changed(Head, optimizer=lambda _, p: torch.optim.LBFGS(p)), "LBFGS has none"),
         (
             changed(Head, optimizer=lambda *_: torch.optim.SGD(small().parameters())),

@@ -291,3 +291,4 @@ def test_one_that_it_does_make_again_is_not_and_has_the_runs_random_constants():
     inputs, labels = load("digits").test_data().fetch(torch.arange(360))
     loss = nn.functional.cross_entropy(load_model(result.folder)(inputs), labels)
     assert result.history[-1]["test-loss"] == pytest.approx(loss.item())
+    assert torch.equal(*(load_model(result.folder, model=m).noise for m in (None, Sloped)))

@@ -1,5 +1,6 @@
 """`local_training` around loops that are not ours."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -334,3 +335,17 @@ def test_sparse_adam_trains_or_is_refused_with_the_reason(algorithm, tmp_path):
         else:
             optimizer.step()
             assert model.weight.flatten().tolist() == pytest.approx([0, -0.5, 0], abs=1e-6)
+
+
+@each_algorithm
+def test_a_layer_that_the_loop_replaces_is_sent_or_refused(algorithm):
+    def loop(model, _, client, step):
+        model[2] = copy.deepcopy(model[2])
+        usual_loop(model, client, step)
+
+    if algorithm == "fedavg":
+        expected = by_the_papers(algorithm, small, usual_loop)
+        assert_follows(followed(algorithm, small, lambda _: None, loop, 1 / 8), expected)
+    else:
+        with pytest.raises(ProtocolError, match=r"2\.weight was trained.*replace"):
+            followed(algorithm, small, lambda _: None, loop, 1 / 8)

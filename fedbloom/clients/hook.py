@@ -60,6 +60,7 @@ class LocalTraining(Generic[ReplyT]):
     def __enter__(self) -> Self:
         model, given = self._model, self._optimizers
         self._tensors = tensors.load(model, self._arrays, messages.names_in(self._config))
+        self._loaded = [*self._tensors.values()]
         trained = model.parameters() if given is None else wrappers.parameters_of(given)
         self._layout = tensors.layout_of(self._tensors, trained)
         self._shared = tensors.Shared(self._layout.shared(self._tensors))
@@ -119,10 +120,11 @@ class LocalTraining(Generic[ReplyT]):
             self._tensors[name].data.copy_(value)
 
     def _trained(self) -> dict[str, Vector]:
-        state = self._tensors
-        if "0" in self._layout.flags:  # a model may have replaced a buffer with a new tensor
-            state = tensors.named(self._model, [*state])
-        return {name: tensors.as_numpy(tensor) for name, tensor in state.items()}
+        if not {*map(id, tensors.state_of(self._model).values())} >= {*map(id, self._loaded)}:
+            self._tensors = tensors.named(self._model, [*self._tensors])  # some were replaced
+            if [t.shape for t in self._tensors.values()] != [t.shape for t in self._loaded]:
+                raise ProtocolError("The model's shapes changed in training: it fits no other now.")
+        return {name: tensors.as_numpy(tensor) for name, tensor in self._tensors.items()}
 
     def _check_followed(self, before: Model) -> None:
         """The rule must have seen all the training that there was."""
@@ -134,14 +136,14 @@ class LocalTraining(Generic[ReplyT]):
         if not self.steps:
             raise ProtocolError(f"{rule.name} was not applied, as {which} took no step. {advice}")
         stepped = set(map(id, compress(rule.parameters, rule.parameter_steps)))
-        for name, tensor in self._tensors.items():
-            if tensor.requires_grad and id(tensor) not in stepped:
+        for (name, tensor), loaded in zip(self._tensors.items(), self._loaded, strict=True):
+            if tensor.requires_grad and id(loaded) not in stepped:
                 began = torch.from_numpy(before[name]).to(tensor)
                 if not torch.equal(began, tensor):
                     raise ProtocolError(
                         f"{name} was trained, but not by {which}, so {rule.name} was not applied "
-                        "to it. Pass all optimizers, and unfreeze layers before the `with` block. "
-                        "If it changes by other means, set its requires_grad to False."
+                        "to it. Pass all optimizers, and replace or unfreeze layers before the "
+                        "`with` block. If it changes by other means, turn its requires_grad off."
                     )
 
 

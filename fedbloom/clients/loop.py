@@ -17,7 +17,12 @@ from fedbloom.tasks.objective import Objective
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    return [
+        m
+        for m in model.modules()
+        if isinstance(m, nn.modules.batchnorm._BatchNorm)
+        or (isinstance(m, torch.jit.RecursiveScriptModule) and "BatchNorm" in m.original_name)
+    ]
 
 
 def train(

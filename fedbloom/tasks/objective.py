@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from fedbloom.errors import DataError
 from fedbloom.models import wrappers
 
 Forward: TypeAlias = Callable[[nn.Module, Any], Any]
@@ -60,14 +61,25 @@ def logits(output: Any) -> Any:
 
 def cross_entropy(output: Any, target: Any) -> Tensor:
     """Or the output's own `loss`, from a model that was given the labels."""
-    if isinstance(output, Tensor):
-        return nn.functional.cross_entropy(output, target)
-    if isinstance(own := _member(output, "loss"), Tensor):
+    if not isinstance(output, Tensor) and isinstance(own := _member(output, "loss"), Tensor):
         return own
     scores = logits(output)
-    if torch.is_tensor(scores) and scores.ndim == 3 and scores.shape[:2] == target.shape:
+    if not isinstance(target, Tensor) or (target.is_floating_point() and not _are_shares(target)):
+        raise DataError(
+            "The default loss, cross-entropy, needs targets that are class numbers in integers, or "
+            "each class's probability. Turn the labels into those, or give a `loss` of your own."
+        )
+    if scores is not output and scores.ndim == 3 and scores.shape[:2] == target.shape:
         scores = scores.mT  # the logits of tokens have their classes last
     return nn.functional.cross_entropy(scores, target)
+
+
+def _are_shares(target: Tensor) -> bool:
+    """PyTorch takes any floats for probabilities, and over one class the loss is always 0."""
+    if target.ndim < 2 or target.shape[1] < 2:
+        return False
+    sums = target.sum(1)
+    return bool((((sums - 1).abs() < 0.02) | (sums == 0)).all())
 
 
 def are_labels(targets: Any) -> bool:

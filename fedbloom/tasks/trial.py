@@ -47,6 +47,7 @@ def trial(workload: Workload, clients: list[int] | None = None) -> float:
 def _undone(model: nn.Module) -> Iterator[None]:
     """Puts attributes and tensors back, since a new model may take long to load."""
     holders = [holder for m in model.modules() for holder in (vars(m), m._buffers)]
+    holders = [holder for holder in holders if isinstance(holder, dict)]  # not TorchScript's
     contents = [dict(holder) for holder in holders]
     state = tensors.state_of(model)
     before = {name: tensor.detach().clone() for name, tensor in state.items()}
@@ -86,7 +87,8 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
                 optimizer.step()
                 optimizer.zero_grad()
     test = workload.test_data
-    with explained(SettingsError, f"Evaluation fails{'' if test is None else ' on the test data'}"):
+    what = f"Evaluation fails{'' if test is None else ' on the test data'}"
+    with explained(SettingsError, what, "It runs in eval mode, and under torch.no_grad()."):
         workload.evaluate(Subset(data if test is None else test, [0, 0]))
     return float(loss.item())
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from fedbloom import references, seeds
 from fedbloom.core.layout import Layout, Role
 from fedbloom.core.wire import Model, Vector
 from fedbloom.data.examples import Schema, checksum
-from fedbloom.errors import SettingsError, explained
+from fedbloom.errors import DataError, SettingsError, explained
 from fedbloom.kernels import lenet
 from fedbloom.models import pretrained, saved, tensors, wrappers
 from fedbloom.settings import Settings
@@ -85,7 +85,13 @@ class Workload:
         if not own_method(self.task, "optimizer"):
             return
         with explained(SettingsError, "The task cannot make its optimizer"):
-            self.own_optimizers = wrappers.real_optimizers(self.optimizer())
+            made = wrappers.listed(self.optimizer())
+            self.own_optimizers = wrappers.real_optimizers(made)
+        if any(isinstance(each, torch.optim.lr_scheduler.LRScheduler) for each in made):
+            raise SettingsError(
+                "The task's optimizer() gives a scheduler. Set learning-rate-decay in its place, "
+                "or keep your own loop."
+            )
         held = set(map(id, wrappers.parameters_of(self.own_optimizers)))
         if held - set(map(id, self.model.parameters())):
             raise SettingsError(
@@ -175,12 +181,21 @@ class Workload:
     def _load_data(self, client: int) -> tuple[Dataset[Any], Dataset[Any], Dataset[Any]]:
         """All of a client's data, the part that it trains on, and the part that it holds out."""
         seeds.seed_globals(self.settings.seed, "data", client)
-        data = self.task.train_data(client)
+        data = _examples(self.task.train_data(client))
         size = batches.count(data)
         if not (held := int(self.held_out_size(size))):
             return data, data, Subset(data, [])
         order = seeds.generator(self.settings.seed, "holdout", client).permutation(size).tolist()
         return data, Subset(data, order[held:]), Subset(data, order[:held])
+
+
+def _examples(data: Dataset[Any]) -> Dataset[Any]:
+    given: Any = data
+    if isinstance(given, DataLoader):
+        raise DataError("train_data gives a DataLoader. Return its Dataset: the run makes batches.")
+    if type(given) is tuple and given and all(hasattr(part, "shape") for part in given):
+        raise DataError("train_data gives whole arrays. Return TensorDataset(inputs, targets).")
+    return data
 
 
 def task_for(settings: Settings, folder: Path | None = None) -> Task:
