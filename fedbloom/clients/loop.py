@@ -21,7 +21,7 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
         m
         for m in model.modules()
         if isinstance(m, nn.modules.batchnorm._BatchNorm)
-        or (isinstance(m, torch.jit.RecursiveScriptModule) and "BatchNorm" in m.original_name)
+        or (isinstance(m, torch.jit.ScriptModule) and "BatchNorm" in str(m.original_name))
     ]
 
 
