@@ -1,6 +1,7 @@
 import struct
 import sys
 import tomllib
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -162,7 +163,7 @@ def test_one_clients_scratch_buffers_do_not_reach_the_next():
 def test_a_breakpoint_stops_in_the_training_loop(monkeypatch):
     callers = []
     monkeypatch.setattr(
-        sys, "breakpointhook", lambda: callers.append(sys._getframe(2).f_code.co_name)
+        sys, "breakpointhook", lambda: callers.extend(f.name for f in traceback.extract_stack())
     )
 
     class Stops(Blobs):
