@@ -175,6 +175,7 @@ class Settings(BaseModel):
     threads: int = _setting(
         1, "Threads a client. More speed up large models, but change the rounding.", ge=1, le=1024
     )
+    kernels: bool = _setting(True, "Use compiled kernels on a CPU. They change only the rounding.")
     out: str = _setting("", "The run folder, which must be new. Default: a dated one in runs/.")
     resume: str = _setting("", "A run folder to continue.")
 

@@ -3,22 +3,23 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fedbloom.config import anchored
-from fedbloom.engines import cluster, flower
-from fedbloom.engines.local import LocalGrid
+from fedbloom.engines import cluster, flower, machine
+from fedbloom.engines.cores import Cores
 from fedbloom.errors import DivergedError, FedbloomError, SettingsError, nearest
 from fedbloom.experiment import Experiment
 from fedbloom.isolation import isolated
-from fedbloom.node.app import Node
 from fedbloom.runs.folder import Row, RunFolder
 from fedbloom.runs.progress import Display, Listener
 from fedbloom.server import rounds
 from fedbloom.server.preparation import prepared
+from fedbloom.settings import Settings
 
 _ENGINES = ("local", "flower")
 
@@ -31,13 +32,19 @@ class Result:
 
 
 def simulate(
-    *, engine: str = "local", ray_address: str = "", progress: bool = True, **settings: Any
+    *,
+    engine: str = "local",
+    workers: int = 0,
+    ray_address: str = "",
+    progress: bool = True,
+    **settings: Any,
 ) -> Result:
     """Run one experiment. The other keywords are the settings, with underscores.
 
     `task`, `algorithm`, `model` and `partition` may be objects. `resume` continues a run folder.
+    At most `workers` processes train; 0 is one for each core.
     """
-    chosen = Engine(engine, ray_address)
+    chosen = Engine(engine, ray_address, workers)
     with closing(Display()) as display, opened(settings) as (folder, experiment):
         chosen.run(folder, experiment, display if progress else lambda _: None)
     state = torch.load(folder.path / "model.pt", weights_only=True)
@@ -48,27 +55,50 @@ def simulate(
 class Engine:
     name: str
     ray_address: str = ""  # of a cluster's head
+    workers: int = 0  # processes that train, at most
 
     def __post_init__(self) -> None:
         if self.name not in _ENGINES:
             raise SettingsError(f"engine cannot be {self.name!r}. {nearest(self.name, _ENGINES)}")
+        if not isinstance(self.workers, Integral) or self.workers < 0:
+            raise SettingsError(f"workers cannot be {self.workers!r}. Give a count, or 0 for all.")
         if self.name == "flower" or self.ray_address:
             flower.check_installed()
         if self.ray_address:
             cluster.check_address(self.ray_address)
 
+    @property
+    def local(self) -> bool:
+        return self.name == "local" and not self.ray_address
+
+    def processes(self, settings: Settings) -> int:
+        """How many may train at once on the local engine."""
+        if not self.local or settings.debug or torch.device(settings.device).type != "cpu":
+            return 1
+        return self.workers or max(1, machine.cores() // settings.threads)
+
     def run(self, folder: RunFolder, experiment: Experiment, listener: Listener) -> None:
         try:
-            if self.name == "local" and not self.ray_address:
-                grid = LocalGrid(Node(experiment).app, experiment.settings.nodes(workers=1))
-                rounds.simulated(folder, experiment, grid, listener)
+            if self.local:
+                self._run_here(folder, experiment, listener)
             else:
                 del experiment.workload  # the engine's processes load their own
-                flower.run(folder, experiment, listener, self.ray_address)
+                flower.run(folder, experiment, listener, self.ray_address, self.workers)
         except (KeyboardInterrupt, FedbloomError) as error:
             if folder.checkpoint.exists() and not isinstance(error, DivergedError | SettingsError):
                 error.add_note(f"Continue with: {folder.resume_command}")
             raise
+
+    def _run_here(self, folder: RunFolder, experiment: Experiment, listener: Listener) -> None:
+        processes, kept = self.processes(experiment.settings), experiment.workload.kept_state
+        if processes > 1 and kept:
+            text = (
+                f"{kept[0]} changes from batch to batch, so the clients run in turn, on one core."
+            )
+            listener({"note": text})
+        nodes = Cores(experiment, folder.path, 1 if kept else processes)
+        with closing(nodes.pool):
+            rounds.simulated(folder, experiment, nodes, listener)
 
 
 @contextmanager

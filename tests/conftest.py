@@ -21,6 +21,8 @@ os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "HF_HUB_OFFLINE": "1",
+    "LOKY_MAX_CPU_COUNT": "1",  # tests run side by side, so only those that ask get workers
+    "NUMBA_CACHE_DIR": str(Path(__file__).parents[1] / ".pytest_cache/kernels"),
 }
 torch.set_num_threads(1)
 settings.register_profile(

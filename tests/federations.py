@@ -17,6 +17,9 @@ from fedbloom.core.quorum import Quorum
 from fedbloom.core.reducers import Sum
 from fedbloom.core.round import Federation, Round
 from fedbloom.engines.local import LocalGrid
+from fedbloom.node.app import Node
+from fedbloom.server import rounds
+from fedbloom.server.nodes import Nodes
 from fedbloom.strategies import classic
 
 ALGORITHMS = ["fedavg", "fedprox", "scaffold", "fednova"]
@@ -162,6 +165,17 @@ def followed(listener, **settings):
     with simulation.opened(settings) as (folder, experiment):
         simulation.Engine("local").run(folder, experiment, lambda event: listener(event, folder))
     return folder
+
+
+def by_messages(monkeypatch, grid=LocalGrid, nodes=None):
+    """Simulations then send Flower's messages, as on its engine, over a grid of this class."""
+
+    def run(_, folder, experiment, listener):
+        made = grid(Node(experiment).app, nodes or experiment.settings.nodes(workers=1))
+        hosts = Nodes(made, experiment.settings, str(folder.path))
+        rounds.simulated(folder, experiment, hosts, listener)
+
+    monkeypatch.setattr(simulation.Engine, "_run_here", run)
 
 
 def instruction(algorithm, model, **options):

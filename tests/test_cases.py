@@ -16,6 +16,7 @@ from federations import (
     Point,
     blobs,
     bowl_clients,
+    by_messages,
     federate,
     followed,
     instruction,
@@ -25,7 +26,6 @@ from federations import (
 )
 from torch import nn
 
-from fedbloom import simulation
 from fedbloom.clients import TorchClient, local_training
 from fedbloom.clients.state import DiskStore
 from fedbloom.core import wire
@@ -160,8 +160,7 @@ def test_a_control_variate_survives_a_round_off(tmp_path):
 @every_algorithm
 def test_the_number_of_nodes_does_not_change_the_model(algorithm, monkeypatch):
     expected = quick(algorithm=algorithm, num_clients=7, rounds=3).state_dict
-    grid = simulation.LocalGrid
-    monkeypatch.setattr(simulation, "LocalGrid", lambda app, nodes: grid(app, 3))
+    by_messages(monkeypatch, nodes=3)
     assert same(quick(algorithm=algorithm, num_clients=7, rounds=3).state_dict, expected)
 
 

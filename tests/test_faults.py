@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from federations import Blobs, Bowls, blobs, quick
+from federations import Blobs, Bowls, blobs, by_messages, quick
 from flwr.app import Array
 from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
 
-from fedbloom import simulation
 from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import QuorumError
 from fedbloom.experiment import Experiment
@@ -116,7 +115,7 @@ def test_a_bad_reply_to_an_evaluation_is_left_out(name, wrong, cause, monkeypatc
         def train_data(self, client_id):
             return blobs(20, client_id)
 
-    monkeypatch.setattr(simulation, "LocalGrid", lambda app, _: Spoils(app, 3))
+    by_messages(monkeypatch, Spoils, 3)
     result = quick(Equal, rounds=1, num_clients=3, fraction_evaluate=1)
     log = (result.folder / "run.log").read_text()
     assert ("client 0 is left out: in evaluation" in log, cause in log) == (True, True)

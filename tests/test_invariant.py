@@ -6,13 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from federations import Bowls, bowl_clients, followed, message_app, quick, strategy, without_times
+from federations import (
+    Bowls,
+    bowl_clients,
+    by_messages,
+    followed,
+    message_app,
+    quick,
+    strategy,
+    without_times,
+)
 from flwr.app import Array, ArrayRecord, Error, Message
 from flwr.common import ndarrays_to_parameters
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
-from fedbloom import simulation
 from fedbloom.clients.state import ContextStore, DiskStore
 from fedbloom.engines.local import LocalGrid
 from fedbloom.runs.checkpoint import Checkpoint
@@ -121,7 +129,7 @@ def test_in_a_simulation(seed, monkeypatch):
         if event["row"]["round"] in (10, LAST_WIPE):
             shutil.rmtree(states / str(rng.integers(6)))
 
-    monkeypatch.setattr(simulation, "LocalGrid", lambda app, nodes: Unreliable(app, 4))
+    by_messages(monkeypatch, Unreliable, 4)
     monkeypatch.setattr(Nodes, "time_for", lambda *_: 0)
     settings = {
         "task": Bowls(BOWLS, COUNTS),

@@ -11,10 +11,10 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
-from federations import APIS, Bowls, Fixed, bowl_clients, federate, quick, same
+from federations import APIS, Bowls, Fixed, bowl_clients, by_messages, federate, quick, same
 from flwr.serverapp.strategy import FedMedian
 
-from fedbloom import simulate, simulation
+from fedbloom import simulate
 from fedbloom.algorithms import rule as rules
 from fedbloom.clients import LocalRule
 from fedbloom.errors import ProtocolError, SettingsError
@@ -98,10 +98,10 @@ class Median(FedAvg):
         return np.median(updates, axis=0)
 
 
-@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("nodes", [None, 1, 3])
 def test_a_median_sees_every_clients_update_in_a_simulation(nodes, monkeypatch):
-    grid = simulation.LocalGrid
-    monkeypatch.setattr(simulation, "LocalGrid", lambda app, _: grid(app, nodes))
+    if nodes:
+        by_messages(monkeypatch, nodes=nodes)
     assert (x(Median), x(Median, server_learning_rate=2)) == (2.5, 5)
 
 

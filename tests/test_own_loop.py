@@ -254,15 +254,17 @@ def test_a_loop_that_makes_its_optimizer_may_convert_the_model_first():
         optimizer = SGD(model.float().parameters(), 1.0)
         model.x.sum().backward()
         optimizer.step()
-    assert training.rule.x[0].dtype == torch.float32  # as it must follow a model to a GPU
+    assert (
+        training.follower.correction.anchor[0].dtype == torch.float32
+    )  # as it must follow a model to a GPU
 
 
 def test_and_fedprox_still_pulls_to_the_global_model():
-    with begin(model := Point(), None, "fedprox") as training:
+    with begin(model := Point(), None, "fedprox"):
         model.x.data += 10
         (0 * model.x.sum()).backward()
         SGD(model.parameters(), 1.0).step()
-    assert model.x.item() == pytest.approx(10 - training.rule.mu * 10)
+    assert model.x.item() == pytest.approx(10 - 0.1 * 10)
 
 
 def test_fednova_is_fedavg_at_equal_steps_though_each_client_has_its_own_head():

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -8,6 +9,7 @@ from fedbloom.data.partitions import members, partition
 from fedbloom.errors import SettingsError
 from fedbloom.method import Method
 from fedbloom.settings import Settings
+from fedbloom.tasks.synthetic import Synthetic
 
 
 def split(labels, **settings):
@@ -96,3 +98,17 @@ def test_cohorts_and_stragglers_have_the_sizes_asked_for():
     assert cohort != method.cohort(np.arange(100), 2)
     shares = cohorts.work_shares(cohort[:10], 0.9, np.random.default_rng(0))
     assert sum(0 < share < 1 for share in shares.values()) == 9
+
+
+def test_synthetic_data_follows_its_recipe_and_is_made_on_demand():
+    task = Synthetic(
+        Settings.parse({"dataset": "synthetic", "num-clients": 100_000, "synthetic-beta": 4})
+    )
+    sizes = task.survey_data().sizes
+    assert np.median(sizes) == pytest.approx(0.9 * (50 + np.exp(4)), rel=0.03)
+    client = int(np.flatnonzero(sizes > 5000)[0])
+    inputs, _ = task.train_data(client).fetch(torch.arange(5000))
+    np.testing.assert_allclose(inputs.var(0), np.arange(1, 61) ** -1.2, rtol=0.1)
+    assert torch.equal(task.train_data(client)[7][0], inputs[7])
+    centres = [task.train_data(client)[0][0].mean() for client in range(600)]
+    assert np.var(centres) == pytest.approx(4, rel=0.25)

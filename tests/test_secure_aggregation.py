@@ -2,14 +2,14 @@ from math import fsum
 
 import numpy as np
 import pytest
-from federations import ALGORITHMS, Blobs, Bowls, blobs, distance, quick
+from federations import ALGORITHMS, Blobs, Bowls, blobs, by_messages, distance, quick
 from flwr.common import bytes_to_ndarray
 from hypothesis import given
 from hypothesis import strategies as st
 from test_faults import ONE_STEP, Troubled, raises
 
-from fedbloom import simulation
 from fedbloom.clients.state import DiskStore
+from fedbloom.engines import cores
 from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import FedbloomError, QuorumError, SettingsError
 from fedbloom.privacy import masks
@@ -42,7 +42,7 @@ def test_the_server_receives_only_masked_vectors(monkeypatch):
                     seen.extend(map(bytes_to_ndarray, record.get("masked_params", [])[1:]))
             return replies
 
-    monkeypatch.setattr(simulation, "LocalGrid", Watched)
+    monkeypatch.setattr(cores, "LocalGrid", Watched)
     quick(algorithm="scaffold", secure_aggregation=True, rounds=1)
     assert [vector.size for vector in seen] == [2 * (83 + 83 + 17)] * 4  # update, variate, buffers
     # Unmasked values would all be near 2^29; masked ones fill the modulus, 2^33.
@@ -68,7 +68,7 @@ def test_a_dropout_at_any_stage_keeps_scaffolds_invariant(stage, monkeypatch):
                 if r.metadata.reply_to_message_id != self.lost
             ]
 
-    monkeypatch.setattr(simulation, "LocalGrid", Drops)
+    by_messages(monkeypatch, Drops)
     monkeypatch.setattr(Nodes, "time_for", lambda *_: 0)
     counts = [3, 1, 2, 2]
     task = Bowls([(1, 0), (3, 4), (2, -1), (1, 6)], counts)

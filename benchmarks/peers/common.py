@@ -1,7 +1,7 @@
-"""What the peers share: the workload, the plain models, and the usual DataLoader loop.
+"""What the peers share: the workload, the model, and the usual DataLoader loop.
 
-The folder in BENCHMARK holds the workload's settings, and the partition and initial weights that
-fedbloom uses, so that all solve the same problem.
+The folder in BENCHMARK holds the workload's settings, and the data, partition and initial model
+that fedbloom uses, so that all solve the same problem.
 """
 
 import json
@@ -21,21 +21,12 @@ ROUNDS, CLIENTS = SETTINGS["num-server-rounds"], SETTINGS["num-clients"]
 COHORT = round(SETTINGS["fraction-train"] * CLIENTS)
 
 
-def make_model():
-    if SETTINGS["model"] == "lenet":
-        features = [nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)]
-        features += [nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)]
-        a, b, c = 256, 120, 84
-    else:
-        features, (a, b, c) = [], (784, 200, 200)
-    dense = [nn.Linear(a, b), nn.ReLU(), nn.Linear(b, c), nn.ReLU(), nn.Linear(c, 10)]
-    return nn.Sequential(*features, nn.Flatten(), *dense)
-
-
 def initial_model():
-    model = make_model()
-    model.load_state_dict(torch.load(FOLDER / "initial.pt"))
-    return model
+    return torch.load(FOLDER / "initial.pt", weights_only=False)  # which speed.py has just written
+
+
+def tensors(train):
+    return torch.load(FOLDER / ("train.pt" if train else "test.pt"))
 
 
 @cache

@@ -11,7 +11,7 @@ server = ServerApp()
 
 
 def loaded(arrays):
-    model = common.make_model()
+    model = common.initial_model()
     model.load_state_dict(arrays.to_torch_state_dict())
     return model
 

@@ -18,14 +18,8 @@ from torch import nn
 
 S = common.SETTINGS
 
-
-def tensors(train):
-    data = common.dataset(train)
-    return data.data[:, None] / 255, data.targets
-
-
-images, labels = tensors(True)
-test_set = Dataset(tensors(False))
+images, labels = common.tensors(True)
+test_set = Dataset(common.tensors(False))
 members = [torch.tensor(rows) for rows in common.members()]
 
 

@@ -3,7 +3,7 @@
 From this folder: fedbloom run --algorithm feddyn:FedDyn --algorithm-options "alpha = 0.1"
 """
 
-from fedbloom.clients import LocalRule
+from fedbloom.clients import Correction, LocalRule
 from fedbloom.strategies import FedAvg, Mean, Vector
 
 
@@ -12,16 +12,9 @@ class DynamicRegulariser(LocalRule):
 
     name = "feddyn"
 
-    def begin(self):
-        self.alpha = self.config["alpha"]
-        self.x = [y.clone() for y in self.parameters]
-        self.g = self.unflatten(self.recall("g"))
-
-    def before_step(self):
-        for gradient, y, x, g in zip(
-            self.gradients(), self.parameters, self.x, self.g, strict=True
-        ):
-            gradient += self.alpha * (y - x) - g
+    def declare_correction(self):
+        self.alpha, x = self.config["alpha"], [y.clone() for y in self.parameters]
+        return Correction(pull=self.alpha, anchor=x, shift=self.unflatten(-self.recall("g")))
 
     def reply(self, update):
         return {"update": update, "g": self.remember("g", self.recall("g") + self.alpha * update)}

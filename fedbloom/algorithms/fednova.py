@@ -15,7 +15,7 @@ class NormalisedUpdate(LocalRule):
     """
 
     name = "fednova"
-    changes_gradients = False
+    only_counts = True
 
     def begin(self) -> None:
         self.a: dict[int, float] = {}  # by the id of a parameter, or of a group for all its steps

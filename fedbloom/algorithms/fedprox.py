@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fedbloom.algorithms.rule import LocalRule
+from fedbloom.algorithms.rule import Correction, LocalRule
 from fedbloom.core.algorithm import Algorithm
 from fedbloom.errors import SettingsError
 
@@ -14,16 +14,9 @@ class ProximalTerm(LocalRule):
     name = "fedprox"
     stateless = True
 
-    def begin(self) -> None:
-        self.mu = float(self.config.get("proximal-mu", self.config.get("proximal_mu")))
-        self.x = [y.detach().clone() for y in self.parameters]
-
-    def before_step(self) -> None:
-        import torch
-
-        if self.mu:
-            drift = torch._foreach_sub(self.parameters, self.x)
-            torch._foreach_add_(self.gradients(), drift, alpha=self.mu)
+    def declare_correction(self) -> Correction:
+        mu = float(self.config.get("proximal-mu", self.config.get("proximal_mu")))
+        return Correction(pull=mu, anchor=[y.detach().clone() for y in self.parameters if mu])
 
 
 class FedProx(Algorithm):

@@ -3,7 +3,8 @@
 import pkgutil
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -22,19 +23,43 @@ if TYPE_CHECKING:
     from fedbloom.clients.state import StateStore
     from fedbloom.models.tensors import Shared
 
-RULE_HOOKS = ("begin", "before_step", "reply")
+RULE_HOOKS = ("begin", "declare_correction", "before_step", "reply")
 _DEFINED: dict[type["LocalRule"], int] = {}  # when each was; no entry is ever replaced
 
 
+@dataclass
+class Correction:
+    """g <- g + pull (y - anchor) + shift. A list has a tensor for each parameter, or is empty."""
+
+    pull: float = 0.0
+    anchor: "Sequence[torch.Tensor]" = ()
+    shift: "Sequence[torch.Tensor]" = ()
+    gradient_sum: "Sequence[torch.Tensor]" = ()  # each uncorrected g is added to it
+
+    def __bool__(self) -> bool:
+        return bool(self.anchor or self.shift or self.gradient_sum)
+
+    def apply(self, parameters: "list[torch.Tensor]", gradients: "list[torch.Tensor]") -> None:
+        import torch
+
+        if self.gradient_sum:
+            torch._foreach_add_([*self.gradient_sum], gradients)
+        if self.anchor:
+            drift = torch._foreach_sub(parameters, [*self.anchor])
+            torch._foreach_add_(gradients, drift, alpha=self.pull)
+        if self.shift:
+            torch._foreach_add_(gradients, [*self.shift])
+
+
 class LocalRule:
-    """An algorithm's client half, for one round. Override the first three methods as needed.
+    """An algorithm's client half, for one round. Override the first four methods as needed.
 
     A subclass becomes known by its `name`, which the server half gives as its `rule`.
     """
 
     name: ClassVar[str] = ""
     stateless: ClassVar[bool] = False  # keeps nothing between rounds; it is not inherited
-    changes_gradients: ClassVar[bool] = True  # if it has a `before_step`
+    only_counts: ClassVar[bool] = False  # its `before_step` needs no gradient; it is not inherited
 
     optimizer: "Optimizer"  # the one that is about to step
     stepping: dict[int, dict[str, Any]]  # its group, for each position in `parameters` it trains
@@ -44,6 +69,7 @@ class LocalRule:
         if "name" not in vars(cls) and any(map(callable, vars(cls).values())):
             raise TypeError(f"{cls.__name__} needs a `name` of its own, for the server to ask for.")
         cls.stateless = vars(cls).get("stateless", False)
+        cls.only_counts = vars(cls).get("only_counts", False)
         _DEFINED[cls] = time.perf_counter_ns()
 
     @classmethod
@@ -56,12 +82,18 @@ class LocalRule:
                 f"{cls.name} needs one true gradient a step. LBFGS has none, and a fused "
                 "optimizer under a GradScaler hides it: use another optimizer, or fused=False."
             )
-        corrects = cls.changes_gradients and cls.before_step is not LocalRule.before_step
+        corrects = (
+            cls.uses_gradients() or cls.declare_correction is not LocalRule.declare_correction
+        )
         if corrects and isinstance(optimizer, torch.optim.SparseAdam):
             raise ProtocolError(
                 f"{cls.name} adds a term to every value of a gradient, and SparseAdam takes only "
                 "sparse ones. Use Adam."
             )
+
+    @classmethod
+    def uses_gradients(cls) -> bool:
+        return cls.before_step is not LocalRule.before_step and not cls.only_counts
 
     def __init__(
         self, shared: "Shared", config: Mapping[str, Any], store: "StateStore | None"
@@ -79,8 +111,12 @@ class LocalRule:
     def begin(self) -> None:
         """Called once the global model is loaded."""
 
+    def declare_correction(self) -> Correction:
+        """What every step adds to the gradient. Called once, after `begin`."""
+        return Correction()
+
     def before_step(self) -> None:
-        """Called before each optimizer step, after any clipping, with autograd off."""
+        """Called before each optimizer step, after clipping and correction, with autograd off."""
 
     def reply(self, update: Vector) -> dict[str, Vector]:
         """The vectors whose weighted means the server needs. `update` is D_i = x - y_i."""

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from fedbloom.algorithms.rule import LocalRule
+from fedbloom.algorithms.rule import Correction, LocalRule
 from fedbloom.core.algorithm import Algorithm, Mean
 from fedbloom.core.wire import Vector
 
@@ -16,21 +16,15 @@ class ControlVariate(LocalRule):
 
     name = "scaffold"
 
-    def begin(self) -> None:
+    def declare_correction(self) -> Correction:
         import torch
 
-        self.correction = self.unflatten(self.received("control") - self.recall("control"))
         wide = torch.promote_types  # a sum in 16 bits stops growing after a few hundred steps
         self.gradient_sum = [
             torch.zeros_like(y, dtype=wide(y.dtype, torch.float32)) for y in self.parameters
         ]
-
-    def before_step(self) -> None:
-        import torch
-
-        gradients = self.gradients()
-        torch._foreach_add_(self.gradient_sum, gradients)
-        torch._foreach_add_(gradients, self.correction)
+        shift = self.unflatten(self.received("control") - self.recall("control"))
+        return Correction(shift=shift, gradient_sum=self.gradient_sum)
 
     def reply(self, update: Vector) -> dict[str, Vector]:
         steps = self._shared.spread([max(count, 1) for count in self.parameter_steps])

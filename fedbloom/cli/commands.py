@@ -50,7 +50,7 @@ def _resume(args: argparse.Namespace) -> None:
 def _simulate(given: dict[str, Any], args: argparse.Namespace) -> None:
     from fedbloom.simulation import simulate
 
-    simulate(engine=args.engine, ray_address=args.ray_address, **given)
+    simulate(engine=args.engine, workers=args.workers, ray_address=args.ray_address, **given)
 
 
 def _new(args: argparse.Namespace) -> None:
@@ -106,7 +106,7 @@ def _compare(args: argparse.Namespace) -> None:
     from fedbloom.simulation import Engine
 
     with closing(Display()) as display:
-        compare(plan, base, Engine(args.engine, args.ray_address), display)
+        compare(plan, base, Engine(args.engine, args.ray_address, args.workers), display)
 
 
 def _plot(args: argparse.Namespace) -> None:

@@ -1,5 +1,7 @@
 """Runs a command, and turns failures into one line and an exit status."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -11,6 +13,9 @@ from types import FrameType
 
 def main(argv: Sequence[str] | None = None) -> None:
     if argv is None:  # the process is ours
+        # The libraries make millions of objects. Passes over them took a third of a short run.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, _interrupt)
         if isinstance(sys.stdout, io.TextIOWrapper):

@@ -60,7 +60,14 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
         "--engine",
         default="local",
         metavar="X",
-        help="local: this process, on one core. flower: Flower's engine, on all. [local]",
+        help="local: this process and its workers. flower: Flower's engine. [local]",
+    )
+    parser.add_argument(
+        "--workers",
+        default=0,
+        type=int,
+        metavar="N",
+        help="At most so many processes train. [one for each core]",
     )
     parser.add_argument(
         "--ray-address",

@@ -1,10 +1,11 @@
 """Client halves for PyTorch: ready `NumPyClient`s, and `local_training` for your own loop."""
 
-from fedbloom.algorithms.rule import LocalRule
+from fedbloom.algorithms.rule import Correction, LocalRule
 from fedbloom.clients.client import FedNovaClient, FedProxClient, ScaffoldClient, TorchClient
 from fedbloom.clients.hook import local_training
 
 __all__ = [
+    "Correction",
     "FedNovaClient",
     "FedProxClient",
     "LocalRule",

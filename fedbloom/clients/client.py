@@ -19,6 +19,7 @@ from fedbloom.clients.state import StateStore
 from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError
 from fedbloom.models import tensors, wrappers
+from fedbloom.models.sgd import SGD
 from fedbloom.tasks import batches, metrics
 from fedbloom.tasks.collation import Collate
 from fedbloom.tasks.objective import Forward, Loss, Objective
@@ -50,6 +51,7 @@ class TorchClient(NumPyClient):
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None
     augment: Callable[[Any], Any] | None = None  # applied to each training batch's inputs
     work_share: float = 1.0  # a straggler stops after this share of its steps
+    kernels: bool = True  # as the setting
 
     rule: ClassVar[str | None] = None  # if set, any other algorithm is refused
 
@@ -71,19 +73,16 @@ class TorchClient(NumPyClient):
         """The finished training, the number of examples, and their mean loss."""
         optimizers = self._optimizers(config)
         stream = self._batches(int(config.get("local-epochs", self.local_epochs)))
-        objective, sent = Objective(self.model, self.loss, self.forward), (parameters, config)
+        objective, sent = self._objective(), (parameters, config)
         with LocalTraining[FitReply](self.model, optimizers, sent, self.context, rule) as training:
-            loss, unhooked = loop.train(
-                objective, optimizers, stream, self.max_grad_norm, training.plain
-            )
-        training.rule.steps += unhooked
+            loss = loop.train(objective, optimizers, stream, self.max_grad_norm, training.follower)
         return training, batches.count(self.train_data) if training.steps else 0, loss
 
     def evaluate(self, parameters: list[Vector], config: Config) -> tuple[float, int, Config]:
         if self.test_data is None:
             raise ProtocolError("Give this client test_data, or the strategy fraction_evaluate=0.")
         tensors.load(self.model, parameters, messages.names_in(config))
-        objective = Objective(self.model, self.loss, self.forward)
+        objective = self._objective()
         tally = metrics.evaluate(objective, self.test_data, self.collate, 4 * self.batch_size)
         scores = tally.scores()
         # A mean of the clients' F1 scores is not the federation's, so none is sent.
@@ -97,11 +96,14 @@ class TorchClient(NumPyClient):
             return messages.answer(message, None, count, {"loss": loss, **scores})
         return messages.answer(message, *self.fit(*messages.read(message)))
 
+    def _objective(self) -> Objective:
+        return Objective(self.model, self.loss, self.forward, self.kernels)
+
     def _optimizers(self, config: Config) -> list[torch.optim.Optimizer]:
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         if self.optimizer is None:
             rate, decay = float(config.get("learning-rate", self.learning_rate)), self.weight_decay
-            return [torch.optim.SGD(trainable, rate, self.momentum, weight_decay=decay)]
+            return [SGD(trainable, rate, self.momentum, weight_decay=decay)]
         made = wrappers.listed(self.optimizer(trainable))
         if "learning-rate" in config:  # keep the groups' rates in proportion
             first = wrappers.real_optimizers(made)[0]

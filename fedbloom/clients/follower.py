@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from fedbloom.algorithms.rule import LocalRule
+from fedbloom.algorithms.rule import Correction, LocalRule
 from fedbloom.models import wrappers
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -21,8 +21,8 @@ _SEARCHING: set["Follower"] = set()
 class Follower:
     """`begin` is called when the first optimizer is known."""
 
-    def __init__(self, rule: LocalRule, plain: bool, begin: Callable[[], None]) -> None:
-        self._rule, self._plain, self._begin = rule, plain, begin
+    def __init__(self, rule: LocalRule, plain: bool, begin: Callable[[], Correction]) -> None:
+        self.rule, self._plain, self._begin, self.correction = rule, plain, begin, Correction()
         self._positions: dict[Optimizer, dict[int, int]] = {}  # in the rule, of what each may train
         self._depths: Counter[Optimizer] = Counter()  # how many of its `step`s are running
         self._handles: list[RemovableHandle] = []
@@ -44,12 +44,12 @@ class Follower:
         if optimizer in self._positions:
             return
         helpers = set(map(id, wrappers.parameters_of(wrappers.optimizers_inside(optimizer))))
-        positions = {id(p): i for i, p in enumerate(self._rule.parameters) if id(p) not in helpers}
+        positions = {id(p): i for i, p in enumerate(self.rule.parameters) if id(p) not in helpers}
         if positions.keys().isdisjoint(map(id, wrappers.parameters_of([optimizer]))):
             return
         if not self._positions:
-            self._rule.optimizer = optimizer
-            self._begin()
+            self.rule.optimizer = optimizer
+            self.correction = self._begin()
         self._positions[optimizer] = positions
         if len(_steps(type(optimizer))) == 1:  # type: ignore[arg-type]
             self._handles.append(optimizer.register_step_pre_hook(self._on_step))
@@ -68,9 +68,9 @@ class Follower:
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:
         if self._plain:
-            self._rule.steps += 1
+            self.rule.steps += 1
             return None
-        self._rule.check(optimizer)
+        self.rule.check(optimizer)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._apply(optimizer)
@@ -87,8 +87,7 @@ class Follower:
 
     def _apply(self, optimizer: Optimizer) -> None:
         """A group without any gradient is idle. In the others, no gradient means one of zero."""
-        rule, positions = self._rule, self._positions[optimizer]
-        rule.optimizer = optimizer
+        rule, positions = self.rule, self._positions[optimizer]
         rule.stepping = {
             positions[id(p)]: group
             for group in optimizer.param_groups
@@ -97,7 +96,15 @@ class Follower:
             if id(p) in positions and (p.requires_grad or p.grad is not None)
         }
         with torch.no_grad():
-            rule.before_step()
+            if self.correction:
+                self.correction.apply(rule.parameters, rule.gradients())
+            self.count(optimizer, rule.stepping)
+
+    def count(self, optimizer: Optimizer, stepping: dict[int, dict[str, Any]]) -> None:
+        """Tell the rule of a step whose gradients have had their correction."""
+        rule = self.rule
+        rule.optimizer, rule.stepping = optimizer, stepping
+        rule.before_step()
         rule.steps += 1
         for position in rule.stepping:
             rule.parameter_steps[position] += 1

@@ -11,7 +11,7 @@ from flwr.app import Context, Message
 from torch import nn
 
 from fedbloom.algorithms.fedavg import PlainSteps
-from fedbloom.algorithms.rule import LocalRule, rule_named
+from fedbloom.algorithms.rule import Correction, LocalRule, rule_named
 from fedbloom.clients import messages
 from fedbloom.clients.follower import Follower
 from fedbloom.clients.state import ContextStore, StateStore
@@ -50,7 +50,7 @@ class LocalTraining(Generic[ReplyT]):
         self._store = ContextStore(context) if isinstance(context, Context) else context
         self._arrays, self._config = sent
         self._kind = rule or rule_named(rule_asked_for(self._config))
-        self.plain = self._kind is PlainSteps  # then nothing needs the gradients
+        self._plain = self._kind is PlainSteps  # then nothing needs the gradients
 
     @property
     def steps(self) -> int:
@@ -65,12 +65,12 @@ class LocalTraining(Generic[ReplyT]):
         self._layout = tensors.layout_of(self._tensors, trained)
         self._shared = tensors.Shared(self._layout.shared(self._tensors))
         self.rule = self._kind(self._shared, self._config, self._store)
-        self._follower = Follower(self.rule, self.plain, self._begin)
-        self._follower.start(given)
+        self.follower = Follower(self.rule, self._plain, self._begin)
+        self.follower.start(given)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._follower.stop()
+        self.follower.stop()
 
     def reply(self, num_examples: int, metrics: Mapping[str, Any] | None = None) -> ReplyT:
         """What to return to Flower, for a client that trained on `num_examples` examples."""
@@ -95,7 +95,7 @@ class LocalTraining(Generic[ReplyT]):
         if num_examples <= 0:
             return {}
         before, after = dict(zip(self._tensors, self._arrays, strict=True)), self._trained()
-        if not self.plain:
+        if not self._plain:
             self._check_followed(before)
         self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
         changes = self._layout.changes(before, after, self._shared.dtype)
@@ -103,12 +103,12 @@ class LocalTraining(Generic[ReplyT]):
         self.rule.save_state()
         return parts
 
-    def _begin(self) -> None:
+    def _begin(self) -> Correction:
         """A loop that makes its optimizer may first move the model to a device, or change it.
 
         So the rule begins only at that optimizer's first step, and is shown the global model.
         """
-        late = self._optimizers is None and not self.plain
+        late = self._optimizers is None and not self._plain
         sent = dict(zip(self._tensors, self._arrays, strict=True))
         names = self._layout.named(Role.SHARED) if late else []
         now = {name: self._tensors[name].data.clone() for name in names}
@@ -116,8 +116,10 @@ class LocalTraining(Generic[ReplyT]):
             self._tensors[name].data.copy_(torch.from_numpy(sent[name]))
         with torch.no_grad():
             self.rule.begin()
+            correction = self.rule.declare_correction()
         for name, value in now.items():
             self._tensors[name].data.copy_(value)
+        return correction
 
     def _trained(self) -> dict[str, Vector]:
         if not {*map(id, tensors.state_of(self._model).values())} >= {*map(id, self._loaded)}:

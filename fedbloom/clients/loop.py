@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedbloom.kernels import dense
+from fedbloom.clients.follower import Follower
+from fedbloom.clients.shortcut import Shortcut
 from fedbloom.models import wrappers
 from fedbloom.tasks.batches import Batch
 from fedbloom.tasks.collation import to_device
@@ -30,12 +31,9 @@ def train(
     optimizers: list[Optimizer],
     batches: Iterable[Batch],
     max_grad_norm: float,
-    plain: bool,
-) -> tuple[float, int]:
-    """Take a step on each batch. Returns the mean loss of an example, and the kernel's steps.
-
-    `plain` says that no rule needs the gradients, so a kernel may do without them.
-    """
+    follower: Follower,
+) -> float:
+    """Take a step on each batch. Returns the mean loss of an example."""
     model = objective.model
     model.train()
     parameters = wrappers.parameters_of(wrappers.real_optimizers(optimizers))
@@ -44,18 +42,17 @@ def train(
     usual = (nn.Module.zero_grad, Optimizer.zero_grad)
     owners: list[Any] = [model, *optimizers]
     clearing = [o for o in owners if getattr(type(o), "zero_grad", None) not in usual]
-    bare = plain and objective.stock and len(optimizers) == 1
-    kernel = dense.Steps.fitting(model, optimizers[0], max_grad_norm) if bare else None
-    losses, sizes = [], []
+    shortcut = Shortcut(objective, optimizers, follower, max_grad_norm)
+    losses: list[tuple[Tensor | float, int]] = []
     for inputs, targets, size in batches:
-        if kernel and kernel.takes(targets):
-            kernel.step(inputs, targets)
+        for parameter in parameters:
+            parameter.grad = None
+        if (value := shortcut.step(inputs, targets)) is not None:
+            losses.append((value, size))
             continue
         inputs, targets = to_device(inputs, objective.device), to_device(targets, objective.device)
         for owner in clearing:
             owner.zero_grad()
-        for parameter in parameters:
-            parameter.grad = None
         with _lone_example(norms) if size == 1 else nullcontext():
             loss = objective.loss(objective.output(objective.inputs(inputs, targets)), targets)
             loss.backward()
@@ -64,16 +61,9 @@ def train(
         for optimizer in optimizers:
             optimizer.step()
         if size:  # a Poisson sample may be empty
-            losses.append(loss.detach())
-            sizes.append(size)
-    if kernel and kernel.labels:
-        losses.append(kernel.mean_loss())
-        sizes.append(sum(map(len, kernel.labels)))
-    if not sizes:
-        return math.nan, 0
-    values = torch.stack(losses).flatten().tolist()
-    total = math.fsum(value * size for value, size in zip(values, sizes, strict=True))
-    return total / sum(sizes), len(kernel.labels) if kernel else 0
+            losses.append((loss.detach(), size))
+    examples = sum(size for _, size in losses)
+    return math.fsum(float(loss) * size for loss, size in losses) / examples if losses else math.nan
 
 
 @contextmanager

@@ -1,18 +1,22 @@
 """Runs what a comparison still lacks, and writes its table and plot."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedbloom import simulation
 from fedbloom.comparison.plan import Plan, Trial, default_folder
 from fedbloom.comparison.table import Outcome, Table
+from fedbloom.engines.pool import Pool
 from fedbloom.errors import DivergedError, RunFolderError, SettingsError
 from fedbloom.experiment import Experiment
 from fedbloom.isolation import isolated
 from fedbloom.runs import plots
 from fedbloom.runs.folder import RunFolder, write_csv
-from fedbloom.runs.progress import Listener
+from fedbloom.runs.progress import Event, Listener
 from fedbloom.settings import Settings
 
 
@@ -24,9 +28,7 @@ def compare(
         raise RunFolderError(f"{out} is a single run's folder. Choose another `out`.")
     _check([trial for trial in trials if not (out / trial.folder / "config.toml").exists()])
     groups: dict[str, list[Outcome]] = {}
-    for number, trial in enumerate(trials, 1):
-        listener({"note": f"[{number}/{len(trials)}] {trial.group}, seed {trial.settings['seed']}"})
-        outcome = _outcome(trial, RunFolder(out / trial.folder), engine, listener)
+    for trial, outcome in zip(trials, _outcomes(trials, out, engine, listener), strict=True):
         groups.setdefault(trial.group, []).append(outcome)
 
     table = Table.of(groups, plan.target)
@@ -51,6 +53,36 @@ def _check(trials: list[Trial]) -> None:
         except SettingsError as error:
             error.add_note(f"This stops {trial.group}, so nothing was run.")
             raise
+
+
+def _outcomes(
+    trials: list[Trial], out: Path, engine: simulation.Engine, listener: Listener
+) -> Iterator[Outcome]:
+    """The first run has all cores, and shows what one takes. The others then run side by side."""
+    settings = [Settings.parse(trial.settings) for trial in trials]
+    processes = min(map(engine.processes, settings))
+    shared = replace(engine, workers=max(1, processes // max(1, len(trials) - 1)))
+    calls = [
+        (f"[{i + 1}/{len(trials)}]", trial, shared if i and processes > 1 else engine)
+        for i, trial in enumerate(trials)
+    ]
+    with closing(Pool(processes, listener, lambda: lambda: print)) as pool:
+        pool.may_fork = all(s.threads == 1 for s in settings)
+        for outcome, events in pool.map(_reported, (out, os.getpid()), calls):
+            for event in events:
+                listener(event)
+            yield outcome
+
+
+def _reported(
+    listener: Listener, common: tuple[Path, int], call: tuple[str, Trial, simulation.Engine]
+) -> tuple[Outcome, list[Event]]:
+    """The command's own process shows its runs' progress. A worker brings back what was said."""
+    (out, command), (number, trial, engine), events = common, call, list[Event]()
+    tell = listener if os.getpid() == command else events.append
+    tell({"note": f"{number} {trial.group}, seed {trial.settings['seed']}"})
+    outcome = _outcome(trial, RunFolder(out / trial.folder), engine, tell)
+    return outcome, [event for event in events if event.keys() & {"note", "summary"}]
 
 
 def _outcome(

@@ -29,10 +29,12 @@ class Sum:
         for name, part in parts.items():
             if name not in self.parts:
                 self.parts[name] = np.zeros(len(part))
-            total = self.parts[name]
-            for start in range(0, len(part), _BLOCK):
-                block = slice(start, start + _BLOCK)
-                total[block] += np.multiply(part[block], scale, dtype=np.float64)
+            self.add_scaled(self.parts[name], part, scale)
+
+    def add_scaled(self, total: Vector, part: Vector, scale: float) -> None:
+        for start in range(0, len(part), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            total[block] += np.multiply(part[block], scale, dtype=np.float64)
 
     def reduce(self, weight: float) -> tuple[dict[str, Vector], float]:
         """The means over clients of this weight, and the weight that they were divided by."""

@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,10 @@ def load(name: str, data_dir: Path) -> Data:
 
 
 def _digits() -> Data:
-    from sklearn.datasets import load_digits
-
-    pixels, labels = load_digits(return_X_y=True)
+    """scikit-learn's file. Importing that package would take longer than the default run."""
+    package = Path(str(getattr(find_spec("sklearn"), "origin", "sklearn/"))).parent
+    table = np.loadtxt(package / "datasets/data/digits.csv.gz", np.int64, delimiter=",")
+    pixels, labels = table[:, :-1], table[:, -1]
     images = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
     test = np.arange(len(labels)) % 5 == 0  # the same for every seed, as with the other sets
     schema = Schema(classes=tuple(map(str, range(10))), shape=(1, 8, 8), decoded=(1, 8, 8))

@@ -13,7 +13,7 @@ import torch
 from cloudpickle import dumps
 
 from fedbloom import errors, handover
-from fedbloom.engines import bundle, cluster, superlink
+from fedbloom.engines import bundle, cluster, machine, superlink
 from fedbloom.engines.guard import guarded
 from fedbloom.errors import EngineError, SettingsError, explained
 from fedbloom.experiment import Experiment
@@ -29,7 +29,9 @@ def check_installed() -> None:
         raise SettingsError("Flower's engine needs Ray. Install it, or use --engine local.")
 
 
-def run(folder: RunFolder, experiment: Experiment, listener: Listener, ray_address: str) -> None:
+def run(
+    folder: RunFolder, experiment: Experiment, listener: Listener, ray_address: str, most: int
+) -> None:
     objects = experiment.settings.objects
     if ray_address and objects:
         raise SettingsError("A cluster cannot be sent objects: give them as 'module:attr'.")
@@ -37,7 +39,7 @@ def run(folder: RunFolder, experiment: Experiment, listener: Listener, ray_addre
     advice = "Put it in a module, and give it as 'module:attr'."
     with explained(SettingsError, "An object cannot be sent to Flower's workers", advice):
         things = dumps({"folder": folder, "objects": objects, "rule": experiment.method.rule})
-    resources = _resources(experiment.settings, available)
+    resources = _resources(experiment.settings, available, most)
     attempt = partial(_attempt, things, folder, listener, resources, ray_address)
     for restart in range(1, RESTARTS + 1):
         try:
@@ -84,13 +86,13 @@ def _attempt(
         follow(scratch, [link.process, stream], log, tell)
 
 
-def _resources(settings: Settings, cluster_has: dict[str, float] | None) -> str:
+def _resources(settings: Settings, cluster_has: dict[str, float] | None, most: int) -> str:
     """A node, and a worker, for each core or GPU that the cohort can keep busy."""
     gpu = settings.device == "cuda"  # one with a number is shared by all workers, without Ray
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    has = cluster_has or {"CPU": cores or 1, "GPU": torch.cuda.device_count() if gpu else 0}
+    has = cluster_has or {"CPU": machine.cores(), "GPU": torch.cuda.device_count() if gpu else 0}
     cohort = round(max(settings.fraction_train, settings.fraction_evaluate) * settings.num_clients)
-    workers = max(1, min(int(has.get("GPU", 0) if gpu else has["CPU"] // settings.threads), cohort))
+    room = int(has.get("GPU", 0) if gpu else has["CPU"] // settings.threads)
+    workers = max(1, min(room, cohort, most or room))
     config = {
         "num-supernodes": settings.nodes(workers),
         "client-resources-num-cpus": settings.threads if cluster_has else 1,

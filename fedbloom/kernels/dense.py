@@ -1,81 +1,110 @@
-"""Plain SGD on a stack of dense layers, without autograd.
+"""A linear layer with its ReLU, on an example a row."""
 
-With small batches, most of a usual step goes into bookkeeping, and into writing a gradient that
-is read once. Here one matrix product a layer adds the gradient straight to the weights.
-"""
+from functools import cache
+from typing import Any, NamedTuple
 
-import math
-from typing import Any, Self
+import numpy as np
+from torch import Tensor
 
-import torch
-from torch import Tensor, nn
-
-from fedbloom.kernels.layers import plain_layers
-
-_LARGEST_BATCH = 64  # beyond this there is little to gain, and `_norm` grows with its square
+from fedbloom.core.wire import Vector
+from fedbloom.kernels.compiler import LANES, Floats, compiled
+from fedbloom.kernels.lanes import aligned, load, splat, total
+from fedbloom.kernels.layer import flat
+from fedbloom.kernels.products import inner, outer
 
 
-class Steps:
-    """Minimises cross-entropy as autograd and the optimizer would."""
+class Rows(NamedTuple):
+    """Where the vectors of a matrix lie."""
 
-    def __init__(self, group: dict[str, Any], max_grad_norm: float) -> None:
-        tensors = [parameter.detach() for parameter in group["params"]]
-        self.weights, self.biases = tensors[::2], tensors[1::2]
-        self.transposed = [weight.T for weight in self.weights]
-        self.rate, self.max_grad_norm = group["lr"], max_grad_norm
-        self.logs: list[Tensor] = []  # each step's log-probabilities
-        self.labels: list[Tensor] = []
-
-    @classmethod
-    def fitting(
-        cls, model: nn.Module, optimizer: torch.optim.Optimizer, max_grad_norm: float
-    ) -> Self | None:
-        """For Flatten, then Linear layers with ReLU between them, all trained by bare SGD."""
-        if type(optimizer) is not torch.optim.SGD:
-            return None
-        layers, (group, *others) = plain_layers(model), optimizer.param_groups
-        stack = [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(layers) // 2 - 1), nn.Linear]
-        hooks = [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
-        fits = (
-            [type(layer) for layer in layers] == stack
-            and (len(hooks), others) == (1, [])  # the hook is ours
-            and not (group["momentum"] or group["weight_decay"] or group["maximize"])
-            and [*map(id, group["params"])]
-            == [id(p) for layer in layers[1::2] for p in (layer.weight, layer.bias)]
-        )
-        return cls(group, max_grad_norm) if fits else None
-
-    def takes(self, targets: Tensor) -> bool:
-        """A small batch, with class numbers of which none is to be ignored."""
-        labels = (targets.dtype, targets.ndim) == (torch.int64, 1)
-        return labels and len(targets) <= _LARGEST_BATCH and min(targets.tolist()) >= 0
-
-    @torch.inference_mode()
-    def step(self, inputs: Tensor, targets: Tensor) -> None:
-        xs = [inputs.flatten(1)]
-        for transposed, bias in zip(self.transposed[:-1], self.biases, strict=False):
-            xs.append(torch.addmm(bias, xs[-1], transposed).relu_())
-        logs = torch.addmm(self.biases[-1], xs[-1], self.transposed[-1]).log_softmax(1)
-
-        # deltas[i] is the gradient of the batch's summed loss by the output of layer i.
-        deltas = [logs.exp().scatter_(1, targets[:, None], -1, reduce="add")]
-        for weight, x in zip(self.weights[:0:-1], xs[:0:-1], strict=True):
-            deltas.insert(0, torch.ops.aten.threshold_backward.default(deltas[0] @ weight, x, 0))
-        rate, bound = self.rate / len(targets), self.max_grad_norm
-        if bound and (norm := _norm(xs, deltas) / len(targets)) > bound:
-            rate *= bound / norm if norm < math.inf else math.nan
-        ones = xs[0].new_ones(len(targets))
-        for weight, bias, x, delta in zip(self.weights, self.biases, xs, deltas, strict=True):
-            weight.addmm_(delta := delta.T, x, alpha=-rate)
-            bias.addmv_(delta, ones, alpha=-rate)
-        self.logs.append(logs)
-        self.labels.append(targets)
-
-    def mean_loss(self) -> Tensor:
-        return nn.functional.nll_loss(torch.cat(self.logs), torch.cat(self.labels))
+    starts: Vector
+    vectors: Vector  # in a row
+    last: int  # the lanes of the last of them
 
 
-def _norm(xs: list[Tensor], deltas: list[Tensor]) -> float:
-    """Of the whole gradient, without forming it: |d'x|^2 + |d'1|^2 = sum((d d') * (x x' + 1))."""
-    squares = (((d @ d.T) * (x @ x.T + 1)).sum().item() for x, d in zip(xs, deltas, strict=True))
-    return math.sqrt(abs(sum(squares)))
+@cache
+def _rows(height: int, width: int) -> Rows:
+    return Rows(np.arange(height) * width, np.arange(0, width, LANES), (width - 1) % LANES + 1)
+
+
+class Product(NamedTuple):
+    """A weight's gradient d'x, not multiplied out: writing it would take longer than the step."""
+
+    d: Vector
+    x: Vector
+    layer: "Dense"
+
+    def add_to(self, c: Vector, factor: float) -> None:
+        x, w = self.layer.x, self.layer.w
+        outer(self.d * factor, 1, len(w.starts), self.x, *x, c, w.starts, w.vectors, True)
+
+    def is_smaller(self) -> bool:
+        """Whether `square` takes less work than multiplying it out."""
+        return len(self.d) + len(self.x) < self.layer.weight.size
+
+    def square(self) -> float:
+        """|d'x|^2 = sum((d d') * (x x'))"""
+        dd, xx = grams = np.zeros((2, len(self.layer.x.starts) ** 2), np.float32)
+        for values, rows, gram in zip(
+            (self.d, self.x), (self.layer.y, self.layer.x), grams, strict=True
+        ):
+            inner(values, rows.starts, rows.vectors, values, *rows, gram)
+        return dot(dd, xx)
+
+
+def whole(gradient: Vector | Product) -> Vector:
+    if not isinstance(gradient, Product):
+        return gradient
+    d, x, layer = gradient
+    c, w = aligned(layer.weight.size), layer.w
+    outer(d, 1, len(w.starts), x, *layer.x, c, w.starts, w.vectors, False)
+    return c
+
+
+class Dense:
+    def __init__(self, examples: int, parameters: list[Tensor]) -> None:
+        self.parameters, self.relu, (outputs, inputs) = parameters, False, parameters[0].shape
+        self.weight, self._bias, *_ = *map(flat, parameters), np.zeros(outputs, np.float32)
+        self.x, self.y = _rows(examples, inputs), _rows(examples, outputs)
+        self.w = _rows(outputs, inputs)
+
+    def forward(self, x: Vector) -> tuple[Vector, Any]:
+        y = np.zeros(len(self.y.starts) * len(self._bias), np.float32)
+        inner(x, self.x.starts, self.x.vectors, self.weight, *self.w, y)
+        _finish(y, self._bias, self.relu)
+        return y, (x, y)
+
+    def backward(self, kept: Any, dy: Vector, onward: bool) -> tuple[Vector, list[Any]]:
+        (x, y), dx, dbias = kept, dy, np.zeros(len(self._bias), np.float32)
+        _unfinish(y, dy, dbias, self.relu)
+        if onward:
+            dx = np.empty(len(x), np.float32)
+            outer(dy, len(dbias), 1, self.weight, *self.w, dx, self.x.starts, self.x.vectors, False)
+        return dx, [Product(dy, x, self), dbias][: len(self.parameters)]
+
+
+@compiled
+def dot(a: Floats, b: Floats) -> float:
+    sums, rest = splat(np.float32(0)), 0.0
+    for i in range(0, len(a) - LANES + 1, LANES):
+        sums = sums + load(a, i) * load(b, i)
+    for i in range(len(a) - len(a) % LANES, len(a)):
+        rest += a[i] * b[i]
+    return float(total(sums)) + rest
+
+
+@compiled
+def _finish(y: Floats, bias: Floats, relu: bool) -> None:
+    for start in range(0, len(y), len(bias)):
+        row = y[start:]
+        for i in range(len(bias)):
+            value = row[i] + bias[i]
+            row[i] = np.float32(0) if relu and value <= 0 else value
+
+
+@compiled
+def _unfinish(y: Floats, dy: Floats, dbias: Floats, relu: bool) -> None:
+    for start in range(0, len(y), len(dbias)):
+        row, gradients = y[start:], dy[start:]
+        for i in range(len(dbias)):
+            gradients[i] = np.float32(0) if relu and row[i] <= 0 else gradients[i]
+            dbias[i] += gradients[i]

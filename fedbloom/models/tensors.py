@@ -135,7 +135,9 @@ class Shared:
         return np.array([by_id[id(p)] for p in self.entries])
 
     def spread(self, numbers: Sequence[float]) -> Vector:
-        """A vector in which each parameter's number stands for all its values."""
+        """Each parameter's number for all its values, to broadcast against a vector."""
+        if len(set(numbers)) == 1:
+            return np.array(numbers[:1], self.dtype)
         return self.by_entry(numbers).astype(self.dtype).repeat([p.numel() for p in self.entries])
 
     def _stretches(self, vector: Vector) -> list[tuple[Tensor, Tensor]]:

@@ -22,6 +22,7 @@ from fedbloom.core.replies import LOST_STATE, BadReplyError, Reply, check, part_
 from fedbloom.core.wire import Vector
 from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
+from fedbloom.kernels.serving import kernels_of
 from fedbloom.models import wrappers
 from fedbloom.privacy.masks import FixedPoint
 from fedbloom.tasks import deadline, metrics
@@ -58,7 +59,7 @@ class Host:
 
     def _train_all(self) -> dict[str, Vector]:
         self.workload.warm_up()  # not at the cost of a client's round-timeout
-        job, total, own, syncing = self.job, Sum(), {}, []
+        job, total, own, syncing = self.job, self._sum(), {}, []
         with ThreadPoolExecutor(4) as disk:  # the next client trains meanwhile
             for reply in self._each(self._train):
                 ((client, count),) = reply.counts.items()
@@ -73,6 +74,13 @@ class Host:
         if syncing:
             files.sync(self.states, self.states.parent)
         return own or total.parts
+
+    def _sum(self) -> Sum:
+        if not (self.settings.kernels and kernels_of(self.workload.model).may_be_chain):
+            return Sum()  # not worth loading Numba for
+        from fedbloom.kernels.sums import CompiledSum
+
+        return CompiledSum()
 
     def _each(self, work: Callable[[int, threading.Event], Reply]) -> Iterator[Reply]:
         """Each client's reply. If one fails, `total` says why, and the others go on."""
@@ -126,6 +134,7 @@ class Host:
             loss=self.workload.loss,
             optimizer=optimizer,
             augment=augment,
+            kernels=s.kernels,
             work_share=self.job.work_shares[client],
         )
         self.workload.reset_scratch()

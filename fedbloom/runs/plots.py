@@ -9,7 +9,9 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedbloom.core.wire import Vector
@@ -34,8 +36,10 @@ def figure(path: Path, size: tuple[float, float], warn: Warn) -> Iterator[Figure
     """A figure that is saved on exit. `warn` hears of characters that the font lacks."""
     with mpl.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        drawn = Figure(size, dpi=130, layout="constrained")
+        FigureCanvasAgg(drawn := Figure(size, dpi=130, layout="constrained"))
         yield drawn
+        ConstrainedLayoutEngine().execute(drawn)  # left to `savefig`, all is drawn twice
+        drawn.set_layout_engine(None)
         with replacing(path) as file:
             drawn.savefig(file, format=path.suffix.removeprefix(".") or "png")
     codes = re.findall(r"Glyph (\d+) ", " ".join(str(warning.message) for warning in caught))

@@ -13,6 +13,7 @@ from fedbloom.errors import EngineError, FedbloomError
 from fedbloom.experiment import Experiment
 from fedbloom.runs import progress
 from fedbloom.server import rounds
+from fedbloom.server.nodes import Nodes
 from fedbloom.server.preparation import prepared
 
 app = ServerApp()
@@ -31,7 +32,8 @@ def main(grid: Grid, context: Context) -> None:
     try:
         with prepared(anchored(given, None), Path.home() / "fedbloom-runs") as (folder, experiment):
             try:
-                rounds.simulated(folder, experiment, grid, progress.Display())
+                nodes = Nodes(grid, experiment.settings, str(folder.path))
+                rounds.simulated(folder, experiment, nodes, progress.Display())
             except EngineError as error:
                 raise EngineError(f"{error} Continue with: {folder.resume_command}") from None
     except FedbloomError as error:
@@ -50,7 +52,8 @@ def _for_caller(grid: Grid, listener: progress.Listener) -> None:
         else:
             settings = folder.settings().replace(**things["objects"])
             experiment = Experiment.tried(settings, folder.path)
-            rounds.simulated(folder, experiment, grid, listener)
+            nodes = Nodes(grid, experiment.settings, str(folder.path))
+            rounds.simulated(folder, experiment, nodes, listener)
     except FedbloomError as error:
         listener({"error": str(error), "kind": type(error).__name__})
     except Exception:  # noqa: BLE001

@@ -13,10 +13,11 @@ from fedbloom.core.wire import Model, Vector
 from fedbloom.runs.folder import COLUMNS, Row
 from fedbloom.server.nodes import Nodes
 from fedbloom.settings import cohort_size
-from fedbloom.tasks.metrics import Tally
+from fedbloom.tasks.metrics import Scored, Tally, total
 from fedbloom.tasks.workload import Workload
 
 _TAKEN = {*COLUMNS, "failed", "bytes", "epsilon"} - {"accuracy", "macro-f1"} | {"loss"}
+_STRETCHES = 8  # of the test set, which the local engine's processes share
 
 
 @dataclass
@@ -34,9 +35,9 @@ class Evaluation:
     def _central(self, round_: int, model: Model) -> Row:
         workload = self.workload
         assert workload.test_data is not None
-        workload.load_model(model)
         seeds.seed_globals(workload.settings.seed, "test", round_)
-        self.tally = workload.evaluate(workload.test_data)
+        stretches = workload.stretches(workload.test_data, _STRETCHES)
+        self.tally = total(self.nodes.share(_score, workload, (round_, model), stretches))
         return {f"test-{k}" if k in _TAKEN else k: v for k, v in self.tally.scores().items()}
 
     def _federated(self, round_: int, model: Model) -> Row:
@@ -72,3 +73,11 @@ class Evaluation:
         row[f"worst-client-{name}"] = worst(values)
         row[f"median-client-{name}"] = statistics.median(values)
         return row
+
+
+def _score(workload: Workload, given: tuple[int, Model], starts: range) -> Scored:
+    data = workload.test_data
+    assert data is not None
+    workload.load_model(given[1])
+    seeds.seed_globals(workload.settings.seed, "test", given[0], starts.start)
+    return workload.score(data, starts)

@@ -3,8 +3,8 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -23,6 +23,7 @@ from fedbloom.errors import (
 )
 from fedbloom.jobs import Job
 from fedbloom.settings import Settings
+from fedbloom.tasks.workload import Workload
 
 _YEAR = 365 * 24 * 3600.0
 _NOTED_CLIENTS = 20  # a line each; beyond that, a line for the rest
@@ -102,6 +103,15 @@ class Nodes:
             messages.append(Message(jobs.content(job, shared, config), node, kind))
         return map(self.read, (job for _, job in work), self.exchange(messages, seconds))
 
+    def expect_masked(self, work: Work, model: Model, config: Config) -> None:
+        """Secure aggregation is about to ask for this work."""
+
+    def share(
+        self, function: Callable[..., Any], workload: Workload, common: Any, items: Sequence[Any]
+    ) -> Iterator[Any]:
+        """function(workload, common, item) for each item: the server's own work."""
+        return (function(workload, common, item) for item in items)
+
     def exchange(self, messages: list[Message], seconds: float) -> Iterator[Message | None]:
         if not messages:
             return
@@ -151,13 +161,17 @@ class Nodes:
             except Exception as error:  # noqa: BLE001
                 cause = f"its reply cannot be read ({one_line(error)[:100]})"
             else:
-                if "out-of-range" in reply.notes:
-                    raise DivergedError(reply.notes["out-of-range"])
-                if "fatal" not in reply.notes:
-                    reply.summed = len(job.clients) > 1
-                    return reply
-                cause = self.on_fatal(str(reply.notes["fatal"]))
+                return self.accept(job, reply)
         return Reply(failures=dict.fromkeys(job.clients, cause))
+
+    def accept(self, job: Job, reply: Reply) -> Reply:
+        if "out-of-range" in reply.notes:
+            raise DivergedError(reply.notes["out-of-range"])
+        if "fatal" in reply.notes:
+            cause = self.on_fatal(str(reply.notes["fatal"]))
+            return Reply(failures=dict.fromkeys(job.clients, cause))
+        reply.summed = len(job.clients) > 1
+        return reply
 
     def report(self, round_: int, failures: Mapping[int, str], note: Callable[[str], None]) -> None:
         lines = [

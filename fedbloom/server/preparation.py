@@ -15,7 +15,7 @@ from fedbloom.settings import DEFAULTS, Settings
 # What a resumed run may change. Data and weights may move, as their checksums guard them.
 _FREE = {
     *("num-server-rounds", "evaluate-every", "tensorboard", "quorum", "round-timeout"),
-    *("node-timeout", "debug", "device", "threads", "out", "resume", "secure-range"),
+    *("node-timeout", "debug", "device", "threads", "kernels", "out", "resume", "secure-range"),
     *("dataset", "test-data", "data-dir", "weights"),
 }
 

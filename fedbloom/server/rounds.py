@@ -20,9 +20,8 @@ from fedbloom.server.nodes import Nodes
 from fedbloom.server.training import Training
 
 
-def simulated(folder: RunFolder, experiment: Experiment, grid: Grid, listener: Listener) -> None:
+def simulated(folder: RunFolder, experiment: Experiment, nodes: Nodes, listener: Listener) -> None:
     with folder.locked("writer", patience=10):
-        nodes = Nodes(grid, experiment.settings, str(folder.path))
         nodes.greet(experiment.workload.model_checksum())
         Rounds(folder, experiment, nodes, listener).run()
 

@@ -76,6 +76,7 @@ class Training:
         most = max([1.0, *loads]), s.local_epochs * math.ceil(counts.max() / s.batch_size)
         for _, job in work:
             job.masked_range, job.adds_zeros = most, secret
+        self.nodes.expect_masked(work, round_.model, round_.config)
         reply = secure.add(self.nodes, work, round_.model, round_.config, self.nodes.time_for(work))
         if reply.parts:
             fixed_point = FixedPoint(round_.shapes, round_.model, round_.layout, s, *most)

@@ -69,15 +69,11 @@ def fetcher(data: Dataset[Any], collate: Collate | None = None) -> Callable[[Ten
     return lambda indices: as_pair((collate or stack)([data[i] for i in indices.tolist()]))
 
 
-def in_order(
-    data: Dataset[Any] | DataLoader[Any], batch_size: int, collate: Collate | None
-) -> Iterator[Batch]:
-    if isinstance(data, DataLoader):
-        yield from Loaded(data, collate)
-    elif size := count(data):
-        fetch = fetcher(data, collate)
-        for indices in torch.arange(size).split(batch_size):
-            yield Batch(*fetch(indices), len(indices))
+def in_order(data: Dataset[Any], starts: range, collate: Collate | None) -> Iterator[Batch]:
+    fetch, size = fetcher(data, collate), count(data)
+    for start in starts:
+        end = min(start + starts.step, size)
+        yield Batch(*fetch(torch.arange(start, end)), end - start)
 
 
 class Loaded:

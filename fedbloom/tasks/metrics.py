@@ -1,11 +1,11 @@
 """Metrics as sums, so that clients' tallies add up to exactly the pooled result."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from fedbloom.tasks import batches, means
 from fedbloom.tasks.collation import Collate, to_device
 from fedbloom.tasks.objective import Objective, are_labels, logits
 
+Extra: TypeAlias = Callable[[Any, Any], Mapping[str, float | Tensor]] | None  # further metrics
 _MAX_CONFUSION = 1000  # beyond this only the per-class counts are kept
 _BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the CPU's cache holds
 
@@ -69,25 +70,46 @@ class Tally:
         }
 
 
-def _batch_size(data: Dataset[Any] | DataLoader[Any], collate: Collate | None, largest: int) -> int:
-    if isinstance(data, DataLoader) or not batches.count(data):
+Scored: TypeAlias = tuple[Tally, dict[str, list[means.BatchMean]]]  # a stretch of batches
+
+
+def batch_size(data: Dataset[Any], collate: Collate | None, largest: int) -> int:
+    if not batches.count(data):
         return 1
     inputs, _ = batches.fetcher(data, collate)(torch.arange(1))
     values = inputs.numel() if torch.is_tensor(inputs) else 0
     return min(max(_BATCH_VALUES // values, 8), largest) if values else largest
 
 
-@torch.no_grad()
 def evaluate(
     objective: Objective,
     data: Dataset[Any] | DataLoader[Any],
     collate: Collate | None,
-    largest_batch: int,
-    extra: Callable[[Any, Any], Mapping[str, float | Tensor]] | None = None,
+    largest: int,
+    extra: Extra = None,
 ) -> Tally:
+    if isinstance(data, DataLoader):
+        return total([score(objective, batches.Loaded(data, collate), extra)])
+    starts = range(0, batches.count(data), batch_size(data, collate, largest))
+    return total([score(objective, batches.in_order(data, starts, collate), extra)])
+
+
+def total(stretches: Iterable[Scored]) -> Tally:
+    tally, found = Tally(), defaultdict[str, list[means.BatchMean]](list)
+    for counts, batch_means in stretches:
+        tally.add(counts.sums)
+        for name in batch_means:
+            found[name] += batch_means[name]
+    for name in found:
+        tally.add(means.sums(name, found[name]))
+    return tally
+
+
+@torch.no_grad()
+def score(objective: Objective, stream: Iterable[batches.Batch], extra: Extra) -> Scored:
     objective.model.eval()
     tally, found = Tally(), defaultdict[str, list[means.BatchMean]](list)
-    for *pair, size in batches.in_order(data, _batch_size(data, collate, largest_batch), collate):
+    for *pair, size in stream:
         inputs, targets = to_device(pair, objective.device)
         inputs, watch = objective.inputs(inputs, targets), means.Watch()
         # A model that is given the labels computes the loss itself.
@@ -111,9 +133,7 @@ def evaluate(
         scored = torch.is_tensor(scores) and scores.ndim == 2 and scores.shape[1] > 1
         if scored and are_labels(targets) and len(targets) == len(scores):
             tally.add(_class_counts(scores, targets))
-    for name, batch_means in found.items():
-        tally.add(means.sums(name, batch_means))
-    return tally
+    return tally, dict(found)
 
 
 def _class_counts(output: Tensor, targets: Tensor) -> dict[str, Vector]:

@@ -2,14 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from fedbloom.errors import DataError
+from fedbloom.kernels.serving import kernels_of
 from fedbloom.models import wrappers
+
+if TYPE_CHECKING:
+    from fedbloom.kernels.chain import Chain
 
 Forward: TypeAlias = Callable[[nn.Module, Any], Any]
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
@@ -89,7 +93,10 @@ def are_labels(targets: Any) -> bool:
 
 
 class Objective:
-    def __init__(self, model: nn.Module, loss: Loss, own_forward: Forward | None) -> None:
+    def __init__(
+        self, model: nn.Module, loss: Loss, own_forward: Forward | None, kernels: bool = False
+    ) -> None:
+        self._kernels = kernels_of(model) if kernels else None
         self.model, self._forward, self._loss = model, own_forward, loss
         self.cross_entropy = loss in (cross_entropy, nn.functional.cross_entropy)
         self.stock = self.cross_entropy and own_forward is None  # nothing of it is the user's
@@ -107,7 +114,14 @@ class Objective:
         return inputs
 
     def output(self, inputs: Any) -> Any:
-        return (self._forward or forward)(self.model, inputs)
+        call = partial(self._forward or forward, self.model, inputs)
+        if self._kernels is None:
+            return call()
+        return self._kernels.output(self.model, inputs, call, own=self._forward is not None)
+
+    def chain(self, inputs: Any) -> "Chain | None":
+        kernels = None if self._forward else self._kernels
+        return kernels.chain(self.model, inputs) if kernels else None
 
     def loss(self, output: Any, targets: Any) -> Tensor:
         if self.cross_entropy:

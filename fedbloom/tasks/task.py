@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from fedbloom.models.sgd import SGD
 from fedbloom.tasks import collation, objective
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class Task(ABC):
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         """A new optimizer, for one client and one round. What it does not hold is frozen."""
         s = self.settings
-        return torch.optim.SGD(parameters, s.learning_rate, s.momentum, weight_decay=s.weight_decay)
+        return SGD(parameters, s.learning_rate, s.momentum, weight_decay=s.weight_decay)
 
     def augment(self, inputs: Any) -> Any:
         """Change a training batch's inputs at random."""

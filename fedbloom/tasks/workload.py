@@ -15,7 +15,7 @@ from fedbloom.core.layout import Layout, Role
 from fedbloom.core.wire import Model, Vector
 from fedbloom.data.examples import Schema, checksum
 from fedbloom.errors import DataError, SettingsError, explained
-from fedbloom.kernels import lenet
+from fedbloom.kernels.serving import kernels_of
 from fedbloom.models import pretrained, saved, tensors, wrappers
 from fedbloom.settings import Settings
 from fedbloom.tasks import batches, metrics
@@ -27,7 +27,7 @@ from fedbloom.tasks.synthetic import Synthetic
 from fedbloom.tasks.task import Task, own_method
 
 _KEPT_DATASETS = 1024
-_KNOWN_CODE = ("torch.nn.", "torchvision.")
+_SHORTEST_STRETCH = 4  # batches
 
 
 class Workload:
@@ -40,6 +40,8 @@ class Workload:
         self.loss: Loss = own_method(task, "loss") or cross_entropy
         self.cross_entropy = self.loss is cross_entropy
         self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
+        self.kept_state: list[str] = []  # attributes that the trial batch has changed
+        torch.set_num_threads(self.settings.threads)
         self.renew_model()
         state = self._state()
         stopped = set(map(id, pretrained.stopped(self.model)))
@@ -55,7 +57,7 @@ class Workload:
         if not self._offered:
             raise SettingsError("The model has no trainable parameters.")
         self.model, self.options = model, saved.options(model)
-        self.objective = Objective(model, self.loss, self.forward)
+        self.objective = Objective(model, self.loss, self.forward, self.settings.kernels)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             batch = self.first_batch(self.all_data(0), 1)
             seeds.seed_globals(self.settings.seed, "lazy layers")
@@ -64,10 +66,6 @@ class Workload:
                 self.objective.output(self.objective.inputs(*batch))
         tensors.check_can_travel(tensors.state_of(model))
         self._freeze_the_rest()
-        if not lenet.fuse(model) and self._hides_its_maps():
-            for module in model.modules():
-                if isinstance(module, nn.Conv2d):
-                    module.to(memory_format=torch.channels_last)
         self._names = wrappers.plain_names(model)
         self._scratch = {n: b.clone() for n, b in model.named_buffers() if n not in self._names}
 
@@ -101,20 +99,15 @@ class Workload:
         for parameter in self._offered:
             parameter.requires_grad_(id(parameter) in held)
 
-    def _hides_its_maps(self) -> bool:
-        """Channels-last convolutions are faster, but the user's code may `.view()` their output."""
-        modules = list(self.model.modules())
-        watched = self.forward or any(m._forward_hooks or m._forward_pre_hooks for m in modules)
-        read = own_method(self.task, "loss") or own_method(self.task, "metrics")
-        known = all(type(m).__module__.startswith(_KNOWN_CODE) for m in modules)
-        return known and not watched and (isinstance(modules[-1], nn.Linear) or not read)
-
     def _state(self) -> dict[str, torch.Tensor]:
         return {self._names[name]: t for name, t in tensors.state_of(self.model).items()}
 
     def warm_up(self) -> None:
-        """A process's first optimizer takes seconds to import what it needs."""
-        torch.optim.SGD([torch.zeros(1)])
+        """Load what a process's first step would, lest those seconds count against a client."""
+        if self.settings.round_timeout:
+            torch.optim.SGD([torch.zeros(1)])
+            if self.settings.kernels:
+                kernels_of(self.model).load()
 
     def reset_scratch(self) -> None:
         """Undo what one client did to buffers outside the state dict, before the next."""
@@ -134,10 +127,20 @@ class Workload:
         tensors.load(self.model, list(model.values()), list(model))
 
     def evaluate(self, data: Dataset[Any]) -> metrics.Tally:
-        self.reset_scratch()
+        return metrics.total([self.score(data, self.stretches(data, 1)[0])])
+
+    def stretches(self, data: Dataset[Any], most: int) -> list[range]:
+        """Where each batch of an evaluation begins, in parts that can be scored apart."""
         # A model may need far more memory for an example than its input suggests.
         largest = self.task.evaluation_batch_size or 4 * self.settings.batch_size
-        return metrics.evaluate(self.objective, data, self.collate, largest, self.task.metrics)
+        starts = range(0, batches.count(data), metrics.batch_size(data, self.collate, largest))
+        each = max(_SHORTEST_STRETCH, -(-len(starts) // most))
+        return [starts[i : i + each] for i in range(0, len(starts) or 1, each)]
+
+    def score(self, data: Dataset[Any], starts: range) -> metrics.Scored:
+        self.reset_scratch()
+        stream = batches.in_order(data, starts, self.collate)
+        return metrics.score(self.objective, stream, self.task.metrics)
 
     def model_checksum(self) -> int:
         """Of the input, the shapes and the frozen values, which each process finds by itself."""

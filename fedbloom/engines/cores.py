@@ -1,0 +1,98 @@
+"""The local engine's nodes: this machine's cores.
+
+A cohort is cut into jobs by its own sizes, and their replies are added in order. So it makes no
+difference how many processes there are, or which of them does a job.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedbloom import jobs
+from fedbloom.core import cohorts
+from fedbloom.core.replies import Reply
+from fedbloom.core.wire import Config, Model
+from fedbloom.engines.local import LocalGrid
+from fedbloom.engines.pool import Pool
+from fedbloom.errors import EngineError
+from fedbloom.experiment import Experiment
+from fedbloom.node.app import Node
+from fedbloom.node.site import Site
+from fedbloom.server.nodes import Nodes, Work
+from fedbloom.settings import Settings
+from fedbloom.tasks.workload import Workload
+
+_FEWEST_JOBS, _MOST_JOBS = 8, 64
+_JOB = 1500  # examples, for which a job's reply is cheap beside its training
+
+
+class Cores(Nodes):
+    def __init__(self, experiment: Experiment, folder: Path, processes: int) -> None:
+        s, self._masking = experiment.settings, _Masking()
+        super().__init__(LocalGrid(self._masking.app, s.nodes(workers=1)), s, str(folder))
+        self.pool = Pool(processes, Node(experiment), partial(_recipe, experiment, folder))
+        self.pool.may_fork = s.threads == 1
+
+    def greet(self, model_checksum: int) -> None:
+        """Workers are checked as they start."""
+
+    def hosts(self, costs: Mapping[int, float]) -> dict[int, list[int]]:
+        if self.settings.secure_aggregation:
+            return super().hosts(costs)
+        wanted = int(sum(costs.values()) * self.settings.local_epochs / _JOB)
+        return dict(enumerate(cohorts.balance(costs, min(max(wanted, _FEWEST_JOBS), _MOST_JOBS))))
+
+    def ask(self, work: Work, model: Model, config: Config, seconds: float) -> Iterator[Reply]:
+        return map(self.accept, (job for _, job in work), self._replies(work, model, config, False))
+
+    def expect_masked(self, work: Work, model: Model, config: Config) -> None:
+        replies = zip(work, self._replies(work, model, config, True), strict=True)
+        self._masking.replies = {tuple(job.clients): reply for (_, job), reply in replies}
+
+    def share(
+        self, function: Callable[..., Any], workload: Workload, common: Any, items: Sequence[Any]
+    ) -> Iterator[Any]:
+        return self.pool.map(partial(_on_workload, function), common, items)
+
+    def _replies(self, work: Work, model: Model, config: Config, masked: bool) -> Iterator[Reply]:
+        sent = {"packed": jobs.pack(model), "config": config, "masked": masked}
+        listed, s = [job for _, job in work], self.settings
+
+        def sound(reply: Reply) -> bool:
+            """A client may have failed for being in a worker. One that hung is not tried again."""
+            return not reply.notes and (s.round_timeout > 0 or not reply.failures)
+
+        left = s.num_server_rounds - listed[0].round if listed else 0
+        return self.pool.map(_perform, sent, listed, left, sound)
+
+
+class _Masking(Node):
+    """For Flower's secure aggregation, which asks each node in turn: their replies are ready."""
+
+    replies: dict[tuple[int, ...], Reply]
+
+    def perform(self, job: jobs.Job, site: Site | None) -> Reply:
+        return self.replies[tuple(job.clients)]
+
+
+def _perform(node: Node, sent: dict[str, Any], job: jobs.Job) -> Reply:
+    return node.perform(job.model_copy(update=sent), None)
+
+
+def _on_workload(function: Callable[..., Any], node: Node, common: Any, item: Any) -> Any:
+    assert node.experiment
+    return function(node.experiment.workload, common, item)
+
+
+def _recipe(experiment: Experiment, folder: Path) -> Callable[[], Node]:
+    expected = experiment.workload.checksums(), experiment.trial_loss
+    return partial(_load, experiment.settings, experiment.method.rule, folder, expected)
+
+
+def _load(settings: Settings, rule: type, folder: Path, expected: object) -> Node:
+    """The rule comes along so that it is defined here."""
+    experiment = Experiment.tried(settings, folder)
+    if (experiment.workload.checksums(), experiment.trial_loss) != expected:
+        raise EngineError("A new process finds other data, or another model or loss.")
+    return Node(experiment)

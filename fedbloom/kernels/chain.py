@@ -1,0 +1,89 @@
+"""Compiled layers in a row, for one shape of batch: on their own, or under autograd."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fedbloom.core.wire import Vector
+from fedbloom.kernels.dense import whole
+from fedbloom.kernels.layer import Layer, flat
+
+Call: TypeAlias = Callable[[Tensor], Tensor]
+
+
+@dataclass(eq=False)
+class Chain:
+    layers: list[Layer]
+    shape: tuple[int, ...]  # of the output
+    calls: list[Call]  # the same in PyTorch
+    ending: list[Call]  # what PyTorch then does to the output
+    scores: bool  # whether the output is logits, from which the ending makes only log-probabilities
+
+    @cached_property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for layer in self.layers for parameter in layer.parameters]
+
+    def forward(self, inputs: Tensor) -> tuple[Vector, list[Any]]:
+        x, kept = flat(inputs.contiguous()), []
+        for layer in self.layers:
+            x, needed = layer.forward(x)
+            kept.append(needed)
+        return x, kept
+
+    def backward(self, kept: list[Any], dy: Vector, first: int) -> tuple[Vector, list[Any]]:
+        """Back to the layer `first`; to the input if that is -1. A gradient may be a `Product`."""
+        gradients: list[Any] = []
+        for i in range(len(self.layers) - 1, max(first, 0) - 1, -1):
+            dy, found = self.layers[i].backward(kept[i], dy, i > first)
+            gradients[:0] = found
+        return dy, gradients
+
+    @cached_property
+    def first_with_parameters(self) -> int:
+        return next(i for i, layer in enumerate(self.layers) if layer.parameters)
+
+    def ended(self, output: Tensor) -> Tensor:
+        return _through(self.ending, output)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.ended(_Chained.apply(self, inputs, *self.parameters))
+
+
+def _through(calls: list[Call], x: Tensor) -> Tensor:
+    for call in calls:
+        x = call(x)
+    return x
+
+
+class _Chained(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, chain: Chain, inputs: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.chain, ctx.random = chain, torch.get_rng_state()
+        y, ctx.kept = chain.forward(inputs)
+        ctx.save_for_backward(inputs, *parameters)  # so that autograd notices a change to them
+        return torch.from_numpy(y.reshape(chain.shape))
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        chain, given = ctx.chain, ctx.saved_tensors
+        if torch.is_grad_enabled():  # for gradients of gradients, PyTorch does it all again
+            with torch.random.fork_rng([]):
+                torch.set_rng_state(ctx.random)
+                output = _through(chain.calls, given[0])
+            asked = [tensor for tensor in given if tensor.requires_grad]
+            found = iter(torch.autograd.grad(output, asked, dy, create_graph=True))
+            return None, *(next(found) if tensor.requires_grad else None for tensor in given)
+        trained = ([p.requires_grad for p in layer.parameters] for layer in chain.layers)
+        first = -1 if given[0].requires_grad else [*map(any, trained)].index(True)
+        own = flat(dy.clone(memory_format=torch.contiguous_format))
+        dx, gradients = chain.backward(ctx.kept, own, first)
+        skipped = [None] * (len(given) - 1 - len(gradients))
+        return None, *map(_as_gradient, [dx, *skipped, *gradients], given)
+
+
+def _as_gradient(array: Any, of: Tensor) -> Tensor | None:
+    return torch.from_numpy(whole(array).reshape(of.shape)) if of.requires_grad else None

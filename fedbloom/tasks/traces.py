@@ -1,0 +1,44 @@
+"""Finds state that the user's objects carry from one batch to the next, outside their tensors."""
+
+import random
+from collections import deque
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_MOST_OBJECTS = 5000
+_FEW = 16  # the items of a longer list are examples, and not parts such as transforms
+
+
+def traces(things: Iterable[object]) -> dict[tuple[int, str], object]:
+    """What every number, list and random generator within reach holds now, by owner and name."""
+    found: dict[tuple[int, str], object] = {}
+    waiting, seen = deque(things), set[int]()
+    while waiting and len(seen) < _MOST_OBJECTS:
+        owner = waiting.popleft()
+        if id(owner) in seen or isinstance(owner, type | ModuleType | FunctionType | torch.Tensor):
+            continue
+        seen.add(id(owner))
+        for name, value in list(getattr(owner, "__dict__", {}).items()):
+            if name != "training" and (state := _state(value)) is not None:
+                found[id(owner), f"{type(owner).__name__}.{name}"] = state
+            few = isinstance(value, list | tuple) and len(value) <= _FEW
+            waiting += [part for part in (value if few else [value]) if hasattr(part, "__dict__")]
+    return found
+
+
+def _state(value: Any) -> object:
+    if isinstance(value, int | float):
+        return repr(value)  # NaN equals itself
+    if isinstance(value, list):
+        return len(value)
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState) and value is not np.random.mtrand._rand:
+        return repr(value.get_state())
+    if isinstance(value, torch.Generator) and value is not torch.default_generator:
+        return value.get_state().tolist()
+    return value.getstate() if type(value) is random.Random else None
