@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -47,43 +47,35 @@ class SixtyEach(Task):
         return Subset(self.examples, range(client_id % 1000 * 60, client_id % 1000 * 60 + 60))
 
 
-def watched(**settings):
-    """Run on Flower's engine. Gives seconds a round, and resident MB: each process's peak, and
-    the server's and all processes' after each round."""
-    peaks, server, rounds, done = {}, [], [], threading.Event()
+def _run(engine, settings, pipe):
+    with tempfile.TemporaryDirectory() as out, simulation.opened(settings | {"out": out}) as run:
+        simulation.Engine(engine).run(*run, pipe.send)
 
-    def sample():
-        now = {}
-        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+
+def watched(**settings):
+    """Run in a new process. Gives seconds a round, and resident MB: each process's peak, and
+    the server's and all processes' after each round."""
+    os.sync()  # or this run would wait for the last one's files
+    events, pipe = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("spawn").Process(
+        target=_run, args=(ARGS.engine, settings, pipe)
+    )
+    child.start()
+    peaks, server, rounds = {}, child.pid, []
+    while child.is_alive():
+        event, now = events.recv() if events.poll(0.1) else {}, {}
+        for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 now[process.pid] = process.memory_info().rss / 1e6
                 peaks[process.pid] = max(peaks.get(process.pid, 0), now[process.pid])
-        return now
-
-    def keep_sampling():
-        while not done.wait(0.1):
-            sample()
-
-    def listener(event):
-        server.extend([event["pid"]] if "pid" in event else [])
+        server = event.get("pid", server)
         if "row" in event:
-            rounds.append((event["row"]["seconds"], sum(sample().values())))
-
-    os.sync()  # or this run would wait for the last one's files
-    threading.Thread(target=keep_sampling).start()
-    try:
-        with (
-            tempfile.TemporaryDirectory() as out,
-            simulation.opened(settings | {"out": out}) as run,
-        ):
-            simulation.Engine("flower").run(*run, listener)
-    finally:
-        done.set()
+            rounds.append((event["row"]["seconds"], sum(now.values())))
     seconds, totals = zip(*rounds, strict=True)
     return {
         "seconds": statistics.median(seconds[1:]),
         "largest": max(peaks.values()),
-        "server": peaks[server[0]],
+        "server": peaks[server],
         "totals": totals,
     }
 
@@ -175,7 +167,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--data-dir", type=Path, default=Path("~/.cache/fedbloom"))
-    args = parser.parse_args()
+    parser.add_argument("--engine", default="local")
+    ARGS = parser.parse_args()
     print("| Measured | First | Second | Ratio |\n|---|---|---|---|")
-    for name in args.parts:
-        parts[name](str(args.data_dir.expanduser().absolute()))
+    for name in ARGS.parts:
+        parts[name](str(ARGS.data_dir.expanduser().absolute()))

@@ -46,6 +46,13 @@ class Net(nn.Module):
         return F.log_softmax(self.out(F.dropout(x, 0.1, self.training)), dim=1)
 
 
+def smooth():
+    maps = nn.Conv2d(1, 3, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2), nn.ELU(inplace=True)
+    more = nn.Conv2d(3, 4, 3, padding=2), nn.GELU(), nn.Dropout(), nn.SELU(), nn.Flatten()
+    rows = nn.Linear(256, 9), nn.LeakyReLU(0.2, True), nn.Mish(), nn.SiLU(True), nn.Linear(9, 3)
+    return nn.Sequential(*maps, *more, *rows)
+
+
 def dense():
     return nn.Sequential(nn.Flatten(), nn.Linear(144, 20), nn.ReLU(), nn.Linear(20, 3))
 
@@ -97,7 +104,7 @@ def compared(calls, task, **settings):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("make", [Net, dense])
+@pytest.mark.parametrize("make", [Net, smooth, dense])
 @pytest.mark.parametrize("settings", [{"weight_decay": 0.01}, {"momentum": 0, "max_grad_norm": 0}])
 def test_every_algorithm_takes_whole_steps(algorithm, make, settings, calls):
     assert (
@@ -180,6 +187,14 @@ class Declared(LocalRule):
         return Correction(pull=0.1, anchor=ones, shift=[0.05 * one for one in ones])
 
 
+class Broadcast(LocalRule):
+    name = "broadcast"
+
+    def declare_correction(self):
+        ones = [torch.tensor(1.0)] * len(self.parameters)
+        return Correction(pull=0.1, anchor=ones, shift=[0.05 * one for one in ones])
+
+
 class ByHand(LocalRule):
     name = "by-hand"
 
@@ -189,10 +204,13 @@ class ByHand(LocalRule):
 
 
 def test_a_users_declared_correction_takes_whole_steps_and_equals_one_by_hand(calls):
-    declared, by_hand = (type("Own", (FedAvg,), {"rule": name}) for name in ("declared", "by-hand"))
-    expected = quick(Pictures, algorithm=by_hand).state_dict
+    def trained(rule):
+        return quick(Pictures, algorithm=type("Own", (FedAvg,), {"rule": rule})).state_dict
+
+    expected = trained("by-hand")
+    assert distance(trained("broadcast"), expected) < 2e-6
     assert not calls["step"]
-    assert distance(quick(Pictures, algorithm=declared).state_dict, expected) < 2e-6
+    assert distance(trained("declared"), expected) < 2e-6
     assert calls["step"]
 
 

@@ -59,7 +59,7 @@ def problems(draw, odd=False):
             finish(nn.ReLU(), pool(some(1, 3), some(1, 3), 0, some(1, 2)), whole(), nn.Dropout())
     for _ in range(draw(st.integers(0 if layers else 1, 2))):
         add(nn.Flatten(), nn.Linear(sample.numel(), draw(st.integers(1, 40)), draw(st.booleans())))
-        finish(nn.ReLU(), nn.Dropout())
+        finish(nn.ReLU(), nn.Dropout(), nn.LeakyReLU(0.5))
     model = nn.Sequential(*layers)
     torch.manual_seed(draw(st.integers(0, 99)))
     inputs = torch.randint(-2, 3, (draw(st.integers(1, 37)), *shape)).float()

@@ -39,6 +39,14 @@ class Correction:
     def __bool__(self) -> bool:
         return bool(self.anchor or self.shift or self.gradient_sum)
 
+    def is_like(self, parameters: "Sequence[torch.Tensor]") -> bool:
+        """Whether each of its tensors is laid out just as its parameter."""
+        lists = [each for each in (self.anchor, self.shift, self.gradient_sum) if each]
+        pairs = (pair for each in lists for pair in zip(each, parameters, strict=True))
+        return all(
+            (a.shape, a.stride(), a.dtype) == (b.shape, b.stride(), b.dtype) for a, b in pairs
+        )
+
     def apply(self, parameters: "list[torch.Tensor]", gradients: "list[torch.Tensor]") -> None:
         import torch
 

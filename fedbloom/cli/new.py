@@ -45,7 +45,7 @@ this folder, in the environment where fedbloom is installed:
 flwr run . --stream --run-config 'algorithm="scaffold" num-clients=10'
 ```
 
-Or in one process, where a debugger works. This takes its settings from the command alone:
+Or without Flower's engine, where a debugger works. This takes its settings from the command alone:
 
 ```
 fedbloom run --task task:MyTask --algorithm scaffold --num-clients 10

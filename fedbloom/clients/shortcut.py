@@ -85,6 +85,6 @@ class Shortcut:
             or any(g["nesterov"] or g["dampening"] or g["maximize"] for g in optimizer.param_groups)
             or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in rule.parameters)
         )
-        if unusual:
+        if unusual or not self._follower.correction.is_like(rule.parameters):
             return None
         return Descent(optimizer, rule.parameters, self._groups, self._follower.correction)

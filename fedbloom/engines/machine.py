@@ -39,4 +39,6 @@ def _peak() -> int:
 def can_fork() -> bool:
     """A copy of this process would lack its threads, and talk over its connections."""
     alone = sys.platform == "linux" and threading.active_count() == 1
-    return alone and not torch.cuda.is_initialized() and not psutil.Process().net_connections("all")
+    if not alone or torch.cuda.is_initialized():
+        return False
+    return all(0 <= socket.fd <= 2 for socket in psutil.Process().net_connections("all"))

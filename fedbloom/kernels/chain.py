@@ -65,7 +65,7 @@ class _Chained(torch.autograd.Function):
         ctx.chain, ctx.random = chain, torch.get_rng_state()
         y, ctx.kept = chain.forward(inputs)
         ctx.save_for_backward(inputs, *parameters)  # so that autograd notices a change to them
-        return torch.from_numpy(y.reshape(chain.shape))
+        return torch.from_numpy(y.reshape(chain.shape).copy())  # the last layer may have kept y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

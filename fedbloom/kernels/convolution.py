@@ -1,7 +1,7 @@
 """A convolution, max pooling and ReLU as one layer, of which any part may be absent."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ class _Tables(NamedTuple):
     pooling: tuple[Vector, Vector, Vector, Vector, Vector]
 
 
-@cache
+@lru_cache(256)
 def _tables(source: Maps, kernel: Window | None, pool: Window, target: Maps) -> _Tables:
     middle, taps, patches = source, source.planes(), source.planes()
     if kernel:
@@ -62,51 +62,27 @@ class Block:
 
     def forward(self, x: Vector) -> tuple[Vector, Any]:
         t = _tables(self.source, self.kernel, self.pool, self.target)
-        weight, bias = self._values()
-        y, (middle,) = self.target.new(len(x)), t.middle.new(1)
+        (weight, bias), taps = self._values(), len(t.taps)
+        y, (z,) = self.target.new(len(x)), t.middle.new(1)
         winners = aligned(*y.shape)
-        for i, z in enumerate(x):
+        for i, group in enumerate(x):
             if self.kernel:
-                outer(
-                    weight,
-                    len(t.taps),
-                    1,
-                    z,
-                    t.taps,
-                    t.patches,
-                    LANES,
-                    middle,
-                    t.planes,
-                    t.cells,
-                    False,
-                )
-                z = middle
-            _pool(z, *t.pooling, bias, self.relu, self.examples - i * LANES, y[i], winners[i])
-        return y, (x, winners, t, weight)
+                outer(weight, taps, 1, group, t.taps, t.patches, LANES, z, t.planes, t.cells, False)
+            left = self.examples - i * LANES
+            _pool(z if self.kernel else group, *t.pooling, bias, self.relu, left, y[i], winners[i])
+        return y, (x, winners, weight)
 
     def backward(self, kept: Any, dy: Vector, onward: bool) -> tuple[Vector, list[Any]]:
-        x, winners, t, weight = kept
+        t, (x, winners, weight) = _tables(self.source, self.kernel, self.pool, self.target), kept
         dweight, dbias = np.zeros_like(weight), np.zeros(len(t.planes), np.float32)
-        dx, (dz,) = aligned(*x.shape) if onward else dy, t.middle.new(1)
-        for i in range(len(x)):
-            _unpool(dz if self.kernel else dx[i], *t.pooling, dbias, dy[i], winners[i])
+        dx, (dz,), taps = aligned(*x.shape), t.middle.new(1), len(t.taps)
+        for i, group in enumerate(dx):
+            _unpool(dz if self.kernel else group, *t.pooling, dbias, dy[i], winners[i])
             if self.kernel:
                 inner(dz, t.planes, t.cells, x[i], t.taps, t.patches, LANES, dweight)
             if self.kernel and onward:
-                dx[i] = 0
-                outer(
-                    weight,
-                    1,
-                    len(t.taps),
-                    dz,
-                    t.planes,
-                    t.cells,
-                    LANES,
-                    dx[i],
-                    t.taps,
-                    t.patches,
-                    True,
-                )
+                group.fill(0)
+                outer(weight, 1, taps, dz, t.planes, t.cells, LANES, group, t.taps, t.patches, True)
         return dx, [dweight, dbias][: len(self.parameters)]
 
     def _values(self) -> list[Vector]:

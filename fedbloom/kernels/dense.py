@@ -1,6 +1,6 @@
 """A linear layer with its ReLU, on an example a row."""
 
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ class Rows(NamedTuple):
     last: int  # the lanes of the last of them
 
 
-@cache
+@lru_cache(256)
 def _rows(height: int, width: int) -> Rows:
     return Rows(np.arange(height) * width, np.arange(0, width, LANES), (width - 1) % LANES + 1)
 

@@ -84,16 +84,8 @@ class _Update:
             if not len(self._block):  # more rows at a time for a large x, which each reads again
                 rows = ROWS * min(8, 1 + len(gradient.x) // 2**14)
                 self._block = aligned(rows * len(self._arrays[0]) // len(w.starts))
-            _descend_rows(
-                gradient.d,
-                gradient.x,
-                *x,
-                w.starts,
-                self._block,
-                scale,
-                *self._arrays,
-                *self._numbers,
-            )
+            factors = gradient.d, gradient.x, *x, w.starts
+            _descend_rows(*factors, self._block, scale, *self._arrays, *self._numbers)
 
 
 @compiled

@@ -15,21 +15,23 @@ from fedbloom.kernels.dense import Dense
 # In multiplications, of one pass forward.
 _WASTED = 500_000 * LANES  # on empty lanes: as long as PyTorch's calls take by themselves
 _SMALL = 20_000_000  # a step that further threads cannot speed up
+_NARROW = 12_000  # weights of all convolutions, up to which full vectors are twice as fast
 
 
 def allow(layers: Sequence[object], examples: int) -> bool:
-    convolutions = sum(_convolution(layer) for layer in layers if isinstance(layer, Block))
+    blocks = [(layer, layer.kernel) for layer in layers if isinstance(layer, Block)]
+    sizes = [
+        (block.parameters[0].numel(), math.prod(kernel.places(block.source.padded)))
+        for block, kernel in blocks
+        if kernel
+    ]
+    convolutions = sum(weights * places for weights, places in sizes)
     dense = sum(layer.weight.size for layer in layers if isinstance(layer, Dense))
-    empty, work = -examples % LANES, examples * (convolutions + dense)
-    if torch.get_num_threads() > 1 and work * torch.get_num_threads() > 8 * _SMALL:
+    threads, empty = torch.get_num_threads(), -examples % LANES
+    if threads > 1 and threads * examples * (convolutions + dense) > 8 * _SMALL:
         return False
-    if 4 * empty > examples and empty * convolutions > _WASTED:
+    needed = 0.6 if sum(weights for weights, _ in sizes) <= _NARROW else 0.75
+    if examples < needed * (examples + empty) and empty * convolutions > _WASTED:
         return False
     # PyTorch's own matrix products catch up at large batches.
     return bool(layers) and (examples <= 64 or examples * dense <= _SMALL or dense < convolutions)
-
-
-def _convolution(block: Block) -> int:
-    if not block.kernel:
-        return 0
-    return block.parameters[0].numel() * math.prod(block.kernel.places(block.source.padded))

@@ -6,7 +6,7 @@ cell of LANES examples, and a batch is an array with a row for each such group.
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -87,7 +87,7 @@ class Turn:
         return rows
 
 
-@cache
+@lru_cache(256)
 def _all_cells(maps: Maps) -> Vector:
     return maps.across(maps.cells())
 

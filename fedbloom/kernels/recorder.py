@@ -13,21 +13,14 @@ from fedbloom.kernels import limits
 from fedbloom.kernels.chain import Call, Chain
 from fedbloom.kernels.convolution import Block, Window
 from fedbloom.kernels.dense import Dense
-from fedbloom.kernels.dropout import Dropout
+from fedbloom.kernels.elementwise import Activation, Dropout
 from fedbloom.kernels.layer import Layer
 from fedbloom.kernels.maps import Maps, Sides, Turn
 
 _QUESTIONS = {"shape", "size", "__len__", "dim", "ndim", "dtype", "device"}
-_RESHAPES = {
-    "view",
-    "reshape",
-    "flatten",
-    "unflatten",
-    "squeeze",
-    "unsqueeze",
-    "contiguous",
-    "float",
-}
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
+_RESHAPES |= {"contiguous", "float"}
+_ACTIVATIONS = {"relu", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "tanh"}
 _ENDINGS = {"log_softmax", "softmax", "sigmoid"}
 
 
@@ -57,7 +50,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.last, self.examples, self.learning = _blank(shape), shape[0], torch.is_grad_enabled()
         self.shape, self.scores = tuple(shape), True  # before any ending
-        self.layers: list[Block | Dense | Dropout] = []
+        self.layers: list[Block | Dense | Dropout | Activation] = []
         self.calls: list[Call] = []
         self.ending: list[Call] = []
 
@@ -89,14 +82,20 @@ class _Recorder(TorchFunctionMode):
             _need((len(self.last), self.last.dtype) == (self.examples, torch.float32))
         elif name in ("dropout", "dropout1d", "dropout2d"):
             self._dropout(call, *args[1:], **kwargs)
+        elif name.rstrip("_") in _ACTIVATIONS:
+            _need("out" not in kwargs)
+            self._activation(
+                name.rstrip("_"), call, name[-1] == "_" or kwargs.get("inplace", False)
+            )
+        elif name == "linear":
+            self.last = _blank(self._linear(*args[1:], **kwargs))
         else:
-            dimensions = [int(name[-2])] if name.endswith(("1d", "2d")) else []
-            method = getattr(self, name[:-2] if dimensions else name.rstrip("_"))
-            self.last = _blank(method(*dimensions, *args[1:], **kwargs))
+            method: Any = {"conv": self._conv, "max_pool": self._max_pool}[name[:-2]]
+            self.last = _blank(method({"1d": 1, "2d": 2}[name[-2:]], *args[1:], **kwargs))
         self.shape = tuple(self.last.shape)
         return self.last
 
-    def conv(
+    def _conv(
         self, dimensions: int, weight: Tensor, bias: Tensor | None = None, stride: Any = 1,
         padding: Any = 0, dilation: Any = 1, groups: int = 1,
     ) -> Sides:  # fmt: skip
@@ -114,7 +113,7 @@ class _Recorder(TorchFunctionMode):
         self.layers.append(Block(self.examples, source, _own(weight, bias), kernel, pool, target))
         return self.examples, channels, *target.sides
 
-    def max_pool(
+    def _max_pool(
         self, dimensions: int, kernel_size: Any, stride: Any = None, padding: Any = 0,
         dilation: Any = 1, ceil_mode: bool = False, return_indices: bool = False,
     ) -> Sides:  # fmt: skip
@@ -127,14 +126,17 @@ class _Recorder(TorchFunctionMode):
         block.target = replace(maps, sides=block.pool.places(maps.sides))
         return self.examples, maps.channels, *block.target.sides
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Sides:
+    def _linear(self, weight: Tensor, bias: Tensor | None = None) -> Sides:
         _need(self.shape[1:] == weight.shape[1:] and weight.ndim == 2)
         self.layers.append(Dense(self.examples, _own(weight, bias)))
         return self.examples, len(weight)
 
-    def relu(self, inplace: bool = False) -> Sides:
-        self.layers[-1].relu = True  # it commutes with a max pooling that may follow
-        return self.shape
+    def _activation(self, name: str, call: Call, inplace: bool) -> None:
+        if name == "relu" and isinstance(before := self.layers[-1], Block | Dense):
+            before.relu = True  # it commutes with a max pooling that may follow
+        else:
+            self.layers.append(Activation(call, inplace))
+        self.last = _blank(self.shape)
 
     def _dropout(self, call: Call, p: float, training: bool, inplace: bool = False) -> None:
         _need(0 <= p <= 1)
@@ -154,12 +156,16 @@ class _Recorder(TorchFunctionMode):
         for i, layer in enumerate([*self.layers, None]):
             if isinstance(layer, Dropout):
                 layer.arrange = Turn(held, self.examples, True).to_maps if held else layer.arrange
+            elif isinstance(layer, Activation):
+                pass
             elif held != (wanted := layer.source if isinstance(layer, Block) else None):
                 layers += [Turn(held, self.examples, inward=False)] if held else []
                 layers += [Turn(wanted, self.examples, inward=True)] if wanted else []
                 held = None
             if isinstance(layer, Block):
-                reader = next((x for x in self.layers[i + 1 :] if type(x) is not Dropout), None)
+                reader = next(
+                    (x for x in self.layers[i + 1 :] if isinstance(x, Block | Dense)), None
+                )
                 if isinstance(reader, Block) and reader.source.holds(layer.target):
                     layer.target = reader.source  # with the border that it needs
                 held = layer.target

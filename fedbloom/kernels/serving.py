@@ -24,6 +24,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _LINKS = {
     *(nn.Conv1d, nn.Conv2d, nn.MaxPool1d, nn.MaxPool2d, nn.Linear, nn.ReLU, nn.Identity),
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Flatten, nn.Unflatten),
+    *(nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh),
     *(nn.LogSoftmax, nn.Softmax, nn.Sigmoid, nn.Sequential, nn.ModuleList, nn.ModuleDict),
 }
 _NARROW, _SMALL_IMAGE, _FULL_BATCH = 16, 32 * 32, 32  # where single kernels repay their copying
