@@ -17,6 +17,7 @@ from federations import ALGORITHMS, distance, quick
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import fedbloom
@@ -124,6 +125,12 @@ def of_the_gradient(task, output, target):
     return loss + gradient.square().sum()
 
 
+def constrained(task, output, target):
+    if output.requires_grad and len(output) > 2:  # in training, and not in the trial
+        task.net.out.weight.data = task.net.out.weight.data.renorm(2, 0, 0.3)
+    return F.nll_loss(output, target)
+
+
 def kept(task):
     task.net = Net()
     return task.net
@@ -164,6 +171,7 @@ def with_a_gradient_hook():
         ({"train_data": with_ignored_labels}, 1),
         ({"optimizer": two_rates}, 1),
         ({"loss": of_the_gradient, "model": kept}, 0),
+        ({"loss": constrained, "model": kept}, 0),
         ({"optimizer": sgd(nesterov=True)}, 0),
         ({"optimizer": sgd(dampening=0.5)}, 0),
         ({"optimizer": lambda _, parameters: torch.optim.Adam(parameters, eps=1e-3)}, 0),
@@ -243,6 +251,7 @@ NO_CHAINS = {
     "branches": lambda self, x: Net.forward(self, x if x.mean() > 1 else -x),
     "reverses": lambda self, x: self.out(Reversed.apply(self.features(x)).flatten(1)),
     "skips": lambda self, x: Net.forward(self, x) + self.first(x)[:, :3, 0, 0],
+    "recomputes": lambda self, x: checkpoint(Net.forward, self, x.sin(), use_reentrant=False),
     "mixes examples": lambda self, x: Net.forward(self, x.view(12, -1).T.reshape(x.shape)),
 }
 
@@ -252,7 +261,7 @@ def test_a_model_that_is_no_chain_runs_its_own_code_on_single_kernels(name, call
     kind = type("Odd", (Net,), {"forward": NO_CHAINS[name]})
     assert kernels_of(model := kind()).chain(model, torch.rand(32, 1, 12, 12)) is None
     assert compared(calls, changed(make=kind)) == 0
-    assert calls["forward"]
+    assert calls["forward"] or name == "recomputes"
 
 
 class Residual(nn.Module):
@@ -263,7 +272,11 @@ class Residual(nn.Module):
 
     def forward(self, x):
         x = F.dropout(self.stem(x), 0.2, self.training)
-        return self.out(torch.tanh(x + self.norm(self.conv(x))).view(len(x), -1))
+        x = torch.tanh(x + self.norm(self.conv(x)))
+        tokens = x.flatten(2).transpose(1, 2).contiguous()  # a copy, in the usual order
+        tokens += 0.1
+        x = x + 0.1 * torch.randn_like(x) + F.dropout(tokens, 0.1).view_as(x)
+        return self.out(x.view(len(x), -1))
 
 
 def test_a_wide_one_cannot_tell_that_its_channels_come_last(calls):
@@ -297,6 +310,7 @@ class Switched(Net):
         lambda model, _: setattr(model.out.weight, "data", torch.randn(3, 24)),
         lambda model, _: setattr(model.first, "padding_mode", "circular"),
         lambda model, _: model.out.register_forward_hook(lambda _, __, output: output + 1),
+        lambda model, _: [setattr(p, "data", p.data[:2]) for p in model.out.parameters()],
         lambda model, _: model.train(),
     ],
 )
@@ -330,6 +344,33 @@ def test_our_client_uses_them_and_leaves_the_model_as_it_was(calls):
     del model
     gc.collect()
     assert reference() is None
+
+
+def test_our_client_steps_what_its_optimizer_holds_besides_the_model():
+    scale, model = nn.Parameter(torch.ones(1)), dense()
+    own = {
+        "loss": lambda output, target: F.cross_entropy(scale * output, target),
+        "optimizer": lambda parameters: torch.optim.SGD([*parameters, scale], 0.1),
+    }
+    client = TorchClient(model, Pictures().train_data(0), **own)
+    client.fit(client.get_parameters({}), {})
+    assert scale != 1
+
+
+def test_gradients_of_gradients_through_a_convolution_that_is_used_twice(calls):
+    conv, x = nn.Conv2d(2, 2, 3), torch.randn(32, 2, 8, 8)
+
+    def second(output):
+        (first,) = torch.autograd.grad(output.square().mean(), conv.weight, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), [*conv.parameters()])
+
+    def twice():
+        return conv(conv(x).tanh())
+
+    torch.testing.assert_close(
+        second(kernels_of(conv).output(conv, x, twice, True)), second(twice())
+    )
+    assert calls["forward"] == 2
 
 
 def test_the_digits_are_scikit_learns():

@@ -16,7 +16,7 @@ from fedbloom.errors import SettingsError
 from fedbloom.runs.folder import RunFolder
 
 PRELUDE = """
-import json, os, signal, sys, threading, time
+import json, os, signal, sys, tempfile, threading, time
 from pathlib import Path
 import psutil
 from federations import *
@@ -101,8 +101,19 @@ class Stops(Slow):
             breakpoint()
         return inputs
 
+class DiesLate(Slow):
+    # On the first job that it takes, after which the other worker has finished later ones.
+    def augment(self, inputs):
+        super().augment(inputs)
+        if os.getpid() != MAIN and not Path("chosen").exists():
+            Path("chosen").touch()
+            time.sleep(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return inputs
+
 for task in (Dies, Fails, Stops):
     check(task, 2)
+check(DiesLate, 3, workers=3)
 """,
         typed="p os.getpid() == MAIN, Path('stopped').touch()\nc\n",
     )
@@ -114,8 +125,8 @@ def test_a_fork_reads_an_open_file_at_its_own_position():
     script("""
 class Reads(Slow):
     def __init__(self):
-        Path("numbers").write_bytes(bytes(range(256)))
-        self.file = open("numbers", "rb", buffering=0)
+        self.file = tempfile.TemporaryFile(buffering=0)
+        self.file.write(bytes(range(256)))
 
     def augment(self, inputs):
         self.file.seek(place := os.getpid() % 256)
@@ -180,7 +191,7 @@ check(Slow, 1, workers=8)
 
 
 @forks
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_bit(stop, survivors, tmp_path):
     settings = {"algorithm": "scaffold", "num_clients": 11, "model": "lenet", "local_epochs": 1}
     options = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
@@ -191,9 +202,9 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_bit(stop, survivors, 
         for line in process.stdout:
             if line.startswith(b"round") and len(survivors()) == 3 and b"round 1/" not in line:
                 break
-        (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+        (os.kill if stop == signal.SIGKILL else os.killpg)(process.pid, stop)
         process.communicate(timeout=60)  # a worker would hold the pipe open
-    assert process.returncode == (130 if stop == signal.SIGINT else -9)
+    assert process.returncode == (130 if stop == signal.SIGINT else -stop)
     assert (survivors(), list(scratch.glob("fedbloom*"))) == ([], [])
     rounds = len(folder.history()) + 3
     resumed = simulate(resume=folder.path, rounds=rounds, progress=False)
@@ -223,6 +234,15 @@ class Draws(Blobs):
         return inputs + self.rng.normal()
 
 
+class Smooths(Blobs):
+    def __init__(self):
+        self.mean = None
+
+    def augment(self, inputs):
+        self.mean = 0.9 * (self.mean or 0) + 0.1 * inputs.numpy().mean()
+        return inputs - self.mean
+
+
 class Warming(torch.nn.Linear):
     def __init__(self):
         super().__init__(4, 3)
@@ -235,7 +255,11 @@ class Warming(torch.nn.Linear):
 
 @pytest.mark.parametrize(
     ("task", "name"),
-    [(Draws, "Draws.rng"), (type("T", (Blobs,), {"model": lambda _: Warming()}), "Warming.steps")],
+    [
+        (Draws, "Draws.rng"),
+        (Smooths, "Smooths.mean"),
+        (type("T", (Blobs,), {"model": lambda _: Warming()}), "Warming.steps"),
+    ],
 )
 def test_state_that_passes_from_client_to_client_keeps_them_in_turn(task, name, capsys):
     simulate(task=task, workers=2, rounds=1)

@@ -1,5 +1,6 @@
 """Takes a client's step with the kernels alone, where that is the step that PyTorch would take."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -37,15 +38,16 @@ class Shortcut:
         random = None if stock else torch.get_rng_state()
         output, kept = chain.forward(inputs)
         found = cross_entropy(chain, output, targets) if stock else None
-        try:
-            loss, gradient = found or self._any_loss(chain, output, targets)
-        except RuntimeError:
-            if random is None:
-                raise
-            torch.set_rng_state(random)  # the loss may need the graph that leads to the output
-            self._objective.model.zero_grad()
+        # A loss of the user's may need the graph that leads to the output, or replace a weight.
+        with suppress(*[] if stock else [RuntimeError]):
+            found = found or self._any_loss(chain, output, targets)
+        if random is not None and not (found and self._descent.is_current()):
+            torch.set_rng_state(random)
+            self._descent.undo()
             self._descent = None
             return None
+        assert found
+        loss, gradient = found
         self._descent.step(chain, kept, gradient, self._bound)
         self._follower.count(self._optimizers[0], self._groups)
         return loss
@@ -81,6 +83,7 @@ class Shortcut:
         hooks = [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
         unusual = (
             len(hooks) > 1  # one is the follower's
+            or sum(len(g["params"]) for g in optimizer.param_groups) != len(rule.parameters)
             or "step" in vars(optimizer)
             or any(g["nesterov"] or g["dampening"] or g["maximize"] for g in optimizer.param_groups)
             or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in rule.parameters)

@@ -66,6 +66,7 @@ def _outcomes(
         (f"[{i + 1}/{len(trials)}]", trial, shared if i and processes > 1 else engine)
         for i, trial in enumerate(trials)
     ]
+    # A worker never calls the listener, so a new process may take any.
     with closing(Pool(processes, listener, lambda: lambda: print)) as pool:
         pool.may_fork = all(s.threads == 1 for s in settings)
         for outcome, events in pool.map(_reported, (out, os.getpid()), calls):

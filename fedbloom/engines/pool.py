@@ -76,7 +76,9 @@ class Pool(Generic[StateT]):
         if isinstance(error := future.exception(), BrokenExecutor) and self._workers:
             self.processes = (self._workers.size + 1) // 2  # it may have run out of memory
             self.close()
-        return [] if error else [pooled.take(future.result())]
+        with suppress(OSError):  # it went with the workers
+            return [] if error else [pooled.take(future.result())]
+        return []
 
     def _consider(self, seconds: float, left: int, calls: int, repeats: int) -> None:
         """Start workers if they will pay, after a call that took those seconds."""

@@ -5,10 +5,12 @@ import os
 import pickle
 import shutil
 import signal
+import stat
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,17 +22,24 @@ _state: list[Any] = []  # in a worker, its one state
 
 
 def reading_positions() -> dict[int, int]:
-    return {f.fd: f.position for f in psutil.Process().open_files() if f.mode in ("r", "r+")}
+    """In each file that is open to be read. psutil would leave out temporary ones."""
+    found = {}
+    for link in Path("/proc/self/fd").iterdir():
+        if int(link.name) > 2 and link.is_file() and link.lstat().st_mode & stat.S_IRUSR:
+            found[int(link.name)] = os.lseek(int(link.name), 0, os.SEEK_CUR)
+    return found
 
 
 def inherited(make_state: Callable[[], Any], positions: dict[int, int]) -> Any:
     """In a fork. It opens its files anew, or all processes would move one position in each."""
+    import fcntl
+
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    for file in psutil.Process().open_files():
-        if file.fd in positions:
-            os.lseek(own := os.open(file.path, file.flags), positions[file.fd], os.SEEK_SET)
-            os.dup2(own, file.fd)
-            os.close(own)
+    for shared in positions.keys() & reading_positions():
+        mode = fcntl.fcntl(shared, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+        os.lseek(own := os.open(f"/proc/self/fd/{shared}", mode), positions[shared], os.SEEK_SET)
+        os.dup2(own, shared)
+        os.close(own)
     return make_state()
 
 
@@ -38,12 +47,12 @@ def unpickled(make_state: Path) -> Any:
     return _read(make_state)()
 
 
-def begin(folder: Path, make_state: Callable[[], Any]) -> None:
+def begin(caller: int, folder: Path, make_state: Callable[[], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the caller's to handle
+    for ending in {"SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():
+        signal.signal(signal.Signals[ending], lambda *_: _end(folder))
     sys.breakpointhook = _hand_back
-    threading.Thread(
-        target=_end_with, args=(psutil.Process().parent(), folder), daemon=True
-    ).start()
+    threading.Thread(target=_end_with, args=(caller, folder), daemon=True).start()
     try:
         _state[:] = [make_state()]
     except Exception:  # noqa: BLE001
@@ -82,11 +91,15 @@ def _hand_back(*_: Any, **__: Any) -> NoReturn:
     raise bdb.BdbQuit
 
 
-def _end_with(parent: psutil.Process | None, folder: Path) -> None:
+def _end_with(caller: int, folder: Path) -> None:
     """Even if it is killed."""
-    try:
-        while parent and parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+    with suppress(psutil.Error):
+        process = psutil.Process(caller)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.05)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
+    _end(folder)
+
+
+def _end(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)

@@ -1,6 +1,7 @@
 """A pool's worker processes, as the process that started them sees them."""
 
 import multiprocessing
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -37,9 +38,8 @@ class Workers:
                 context = loky.backend.get_context("loky")
                 (recipe := self._folder / "recipe").write_bytes(cloudpickle.dumps(make_state))
                 make_state = partial(pooled.unpickled, recipe)
-            self._pool = ProcessPoolExecutor(
-                size, context, pooled.begin, (self._folder, make_state)
-            )
+            given = os.getpid(), self._folder, make_state
+            self._pool = ProcessPoolExecutor(size, context, pooled.begin, given)
             stack.callback(self._kill)
             ready, *_ = [self._pool.submit(int) for _ in range(size)]
             # One more than the workers, so that a call is queued when one of them finishes.

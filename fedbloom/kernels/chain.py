@@ -1,18 +1,28 @@
 """Compiled layers in a row, for one shape of batch: on their own, or under autograd."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fedbloom.core.wire import Vector
 from fedbloom.kernels.dense import whole
 from fedbloom.kernels.layer import Layer, flat
 
-Call: TypeAlias = Callable[[Tensor], Tensor]
+
+class Call(NamedTuple):
+    """One of PyTorch's functions, with all its arguments but the input."""
+
+    function: Callable[..., Tensor]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(x, *self.args, **self.kwargs)
 
 
 @dataclass(eq=False)
@@ -70,19 +80,28 @@ class _Chained(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         chain, given = ctx.chain, ctx.saved_tensors
-        if torch.is_grad_enabled():  # for gradients of gradients, PyTorch does it all again
-            with torch.random.fork_rng([]):
-                torch.set_rng_state(ctx.random)
-                output = _through(chain.calls, given[0])
-            asked = [tensor for tensor in given if tensor.requires_grad]
-            found = iter(torch.autograd.grad(output, asked, dy, create_graph=True))
-            return None, *(next(found) if tensor.requires_grad else None for tensor in given)
+        if torch.is_grad_enabled():
+            return None, *_differentiable(chain.calls, given, dy, ctx.random)
         trained = ([p.requires_grad for p in layer.parameters] for layer in chain.layers)
         first = -1 if given[0].requires_grad else [*map(any, trained)].index(True)
         own = flat(dy.clone(memory_format=torch.contiguous_format))
         dx, gradients = chain.backward(ctx.kept, own, first)
         skipped = [None] * (len(given) - 1 - len(gradients))
         return None, *map(_as_gradient, [dx, *skipped, *gradients], given)
+
+
+def _differentiable(
+    calls: list[Call], given: Sequence[Tensor], dy: Tensor, random: Tensor
+) -> list[Tensor | None]:
+    """For gradients of gradients, PyTorch does it all again. Views keep out the input's history."""
+    views = {id(tensor): tensor.view_as(tensor) for tensor in given if tensor.requires_grad}
+    x, calls = tree_map_only(Tensor, lambda t: views.get(id(t), t), (given[0], calls))
+    with torch.random.fork_rng([]):
+        torch.set_rng_state(random)
+        output = _through(calls, x.clone())
+    gradients = torch.autograd.grad(output, [*views.values()], dy, create_graph=True)
+    found = dict(zip(views, gradients, strict=True))
+    return [found.pop(id(tensor), None) for tensor in given]
 
 
 def _as_gradient(array: Any, of: Tensor) -> Tensor | None:

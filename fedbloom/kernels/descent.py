@@ -14,7 +14,7 @@ from fedbloom.kernels.chain import Chain
 from fedbloom.kernels.compiler import Floats, Offsets, compiled
 from fedbloom.kernels.dense import Product, dot, whole
 from fedbloom.kernels.lanes import aligned
-from fedbloom.kernels.layer import flat
+from fedbloom.kernels.layer import flat, placement
 from fedbloom.kernels.products import outer
 from fedbloom.kernels.tiles import ROWS
 
@@ -41,6 +41,16 @@ class Descent:
             numbers = group["lr"], group["momentum"], group["weight_decay"], correction.pull
             self._updates[id(p)] = _Update(tensors, numbers)
         self._plans: dict[Chain, list[_Update]] = {}
+        self._parameters, self._placed = parameters, [*map(placement, parameters)]
+        self._data = [parameter.data for parameter in parameters]
+
+    def is_current(self) -> bool:
+        return [*map(placement, self._parameters)] == self._placed
+
+    def undo(self) -> None:
+        """What a loss did to the parameters, so that PyTorch can take the step from its start."""
+        for parameter, data in zip(self._parameters, self._data, strict=True):
+            parameter.data, parameter.grad = data, None
 
     def takes(self, chain: Chain) -> bool:
         """Each trained parameter must be used once, and no other."""
@@ -48,7 +58,7 @@ class Descent:
             used = [*map(id, chain.parameters)]
             fits = sorted(used) == sorted(self._updates)
             self._plans[chain] = [self._updates[i] for i in used] if fits else []
-        return bool(self._plans[chain])
+        return bool(self._plans[chain]) and self.is_current()
 
     def step(self, chain: Chain, kept: list[Any], dy: Vector, bound: float) -> None:
         """After `chain.forward`, from the loss's gradient by the output."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedbloom.core.wire import Vector
+from fedbloom.kernels.chain import Call
 from fedbloom.kernels.layer import flat
 
 
@@ -29,7 +30,7 @@ class Dropout:
 
 @dataclass
 class Activation:
-    call: Callable[[Tensor], Tensor]
+    call: Call
     inplace: bool
     parameters: list[Tensor] = field(default_factory=list)
 

@@ -20,3 +20,8 @@ class Layer(Protocol):
 def flat(tensor: Tensor) -> Vector:
     """Of a contiguous tensor, so that this is no copy."""
     return tensor.detach().numpy().reshape(-1)
+
+
+def placement(parameter: Tensor) -> tuple[Any, ...]:
+    """An array that was taken from it is good for as long as this stays the same."""
+    return parameter.data_ptr(), parameter.shape, parameter.is_contiguous(), parameter.requires_grad

@@ -6,8 +6,9 @@ It must store nothing, and name nothing that could count, print or draw a random
 import builtins
 import dis
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -48,12 +49,18 @@ def dependencies(model: nn.Module) -> list[Reader] | None:
             (value.__globals__ if n in value.__globals__ else vars(builtins), n) for n in found[0]
         ]
         own = [partial(scope.get, name) for scope, name in scopes]
-        own += [partial(getattr, cell, "cell_contents", None) for cell in value.__closure__ or ()]
+        own += [partial(_content, cell) for cell in value.__closure__ or ()]
         readers.extend(own)
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
         return all(harmless(read()) for read in own) and harmless(defaults) and attributes(found[1])
 
     return readers if attributes(_ENTRIES) else None
+
+
+def _content(cell: CellType) -> Any:
+    with suppress(ValueError):  # a variable that was never assigned
+        return cell.cell_contents
+    return None
 
 
 def _trusted(thing: Any) -> bool:

@@ -1,6 +1,6 @@
 """Turns the PyTorch calls that a model makes into a chain of compiled layers, if they are one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -33,7 +33,7 @@ def _need(condition: object) -> None:
         raise _NoChainError
 
 
-def record(function: Call, shape: Sequence[int]) -> Chain | None:
+def record(function: Callable[[Tensor], Any], shape: Sequence[int]) -> Chain | None:
     """It is called on a blank tensor, and nothing is computed. An error is PyTorch's to explain."""
     with suppress(_NoChainError, Exception):
         recorder = _Recorder(shape)
@@ -44,7 +44,7 @@ def record(function: Call, shape: Sequence[int]) -> Chain | None:
 
 
 class _Recorder(TorchFunctionMode):
-    """Each method that is named as a function of PyTorch's takes its arguments but the input."""
+    """A method for one of PyTorch's functions takes that one's arguments, but the input."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
@@ -65,10 +65,7 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         _need(args[0] is self.last and torch.is_grad_enabled() == self.learning)
         _need(not torch.is_autocast_enabled("cpu"))
-
-        def call(x: Tensor) -> Tensor:
-            return func(x, *args[1:], **kwargs)  # type: ignore[no-any-return]
-
+        call = Call(func, args[1:], kwargs)
         if name in _ENDINGS or (self.ending and name in _RESHAPES):
             dimension = kwargs.get("dim", args[1] if len(args) > 1 else None)
             self.scores &= name == "log_softmax" and dimension in (1, -1)

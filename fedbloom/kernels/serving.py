@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fedbloom.kernels import purity
-from fedbloom.kernels.modes import ChannelsLast, Piecewise, ordinary
+from fedbloom.kernels.layer import placement
+from fedbloom.kernels.modes import ChannelsLast, Piecewise, ordinary, usual_order
 
 if TYPE_CHECKING:
     from fedbloom.kernels.chain import Chain
@@ -71,7 +72,7 @@ class Kernels:
             return forward()
         with ChannelsLast():
             output = forward()
-        return tree_map_only(Tensor, Tensor.contiguous, output)
+        return tree_map_only(Tensor, usual_order, output)
 
     def load(self) -> None:
         """Compile now, or read from the cache, what would else be at its first use."""
@@ -109,7 +110,7 @@ class Kernels:
 
     def _key(self, inputs: Tensor, state: list[Any]) -> tuple[Any, ...]:
         modes = torch.is_grad_enabled(), torch.get_num_threads()
-        return inputs.shape, modes, *map(id, state), *map(Tensor.data_ptr, self._parameters)
+        return inputs.shape, modes, *map(id, state), *map(placement, self._parameters)
 
 
 _KNOWN = WeakKeyDictionary[nn.Module, Kernels]()

@@ -1,8 +1,10 @@
 """Finds state that the user's objects carry from one batch to the next, outside their tensors."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Iterable
+from numbers import Number
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -31,10 +33,11 @@ def traces(things: Iterable[object]) -> dict[tuple[int, str], object]:
 
 
 def _state(value: Any) -> object:
-    if isinstance(value, int | float):
+    lone = type(value) in (torch.Tensor, np.ndarray) and math.prod(value.shape) == 1
+    if value is None or lone or isinstance(value, Number):
         return repr(value)  # NaN equals itself
     if isinstance(value, list):
-        return len(value)
+        return [*map(_state, value)] if len(value) <= _FEW else len(value)
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState) and value is not np.random.mtrand._rand:
