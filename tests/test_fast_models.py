@@ -131,6 +131,21 @@ def constrained(task, output, target):
     return F.nll_loss(output, target)
 
 
+def remembered(task, parameters):
+    task.sgd = torch.optim.SGD(parameters, 0.05, 0.9)
+    return task.sgd
+
+
+def meddling(change):
+    """A task that does so before each step, with a flag that the batch decides."""
+
+    def augment(task, inputs):
+        change(task, bool(inputs[0, 0, 0, 0] > 1))
+        return inputs
+
+    return {"model": kept, "optimizer": remembered, "augment": augment}
+
+
 def kept(task):
     task.net = Net()
     return task.net
@@ -185,6 +200,22 @@ def test_other_steps_go_through_autograd_and_still_use_the_kernels(
 ):
     assert compared(calls, changed(**members), algorithm=algorithm) == whole
     assert calls["forward"] >= 2 * 2 * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda task, flag: task.sgd.param_groups[0].update(lr=0.01 + 0.1 * flag),
+        lambda task, flag: task.sgd.param_groups[0].update(nesterov=flag),
+        lambda task, flag: task.net.drop.train(flag),
+        lambda task, flag: task.net.second.requires_grad_(flag),
+        lambda task, _: setattr(
+            task.net.out.weight, "data", task.net.out.weight.data.clamp(max=0.1)
+        ),
+    ],
+)
+def test_what_a_task_changes_between_steps_takes_effect(change, calls):
+    assert compared(calls, changed(**meddling(change))) > 0
 
 
 class Declared(LocalRule):

@@ -44,6 +44,7 @@ def check(task, expected, workers=2, **settings):
     assert same(shared.state_dict, alone.state_dict)
     assert without_times(shared.history) == without_times(alone.history)
 """
+RNG = np.random.default_rng(0)
 # With a thread of its own, as in a notebook, a process starts new ones as on Windows and macOS.
 UNFORKED = "threading.Thread(target=time.sleep, args=(999,), daemon=True).start()\n"
 forks = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks.")
@@ -234,6 +235,11 @@ class Draws(Blobs):
         return inputs + self.rng.normal()
 
 
+class DrawsFromAGlobal(Blobs):
+    def augment(self, inputs):
+        return inputs * RNG.normal()
+
+
 class Smooths(Blobs):
     def __init__(self):
         self.mean = None
@@ -258,6 +264,7 @@ class Warming(torch.nn.Linear):
     [
         (Draws, "Draws.rng"),
         (Smooths, "Smooths.mean"),
+        (DrawsFromAGlobal, "loss depends on"),
         (type("T", (Blobs,), {"model": lambda _: Warming()}), "Warming.steps"),
     ],
 )

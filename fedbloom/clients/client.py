@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from fedbloom.algorithms.rule import LocalRule
 from fedbloom.clients import loop, messages
 from fedbloom.clients.hook import FitReply, LocalTraining, rule_asked_for
+from fedbloom.clients.shortcut import Shortcut
 from fedbloom.clients.state import StateStore
 from fedbloom.core.wire import Config, Vector
 from fedbloom.errors import ProtocolError
@@ -74,8 +75,11 @@ class TorchClient(NumPyClient):
         optimizers = self._optimizers(config)
         stream = self._batches(int(config.get("local-epochs", self.local_epochs)))
         objective, sent = self._objective(), (parameters, config)
+        own = self.augment or self.collate or isinstance(self.train_data, DataLoader)
+        bound, watchful = self.max_grad_norm, bool(own) or not objective.stock
         with LocalTraining[FitReply](self.model, optimizers, sent, self.context, rule) as training:
-            loss = loop.train(objective, optimizers, stream, self.max_grad_norm, training.follower)
+            shortcut = Shortcut(objective, optimizers, training.follower, bound, watchful)
+            loss = loop.train(objective, optimizers, stream, bound, shortcut)
         return training, batches.count(self.train_data) if training.steps else 0, loss
 
     def evaluate(self, parameters: list[Vector], config: Config) -> tuple[float, int, Config]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedbloom.clients.follower import Follower
 from fedbloom.clients.shortcut import Shortcut
 from fedbloom.models import wrappers
 from fedbloom.tasks.batches import Batch
@@ -31,7 +30,7 @@ def train(
     optimizers: list[Optimizer],
     batches: Iterable[Batch],
     max_grad_norm: float,
-    follower: Follower,
+    shortcut: Shortcut,
 ) -> float:
     """Take a step on each batch. Returns the mean loss of an example."""
     model = objective.model
@@ -42,7 +41,6 @@ def train(
     usual = (nn.Module.zero_grad, Optimizer.zero_grad)
     owners: list[Any] = [model, *optimizers]
     clearing = [o for o in owners if getattr(type(o), "zero_grad", None) not in usual]
-    shortcut = Shortcut(objective, optimizers, follower, max_grad_norm)
     losses: list[tuple[Tensor | float, int]] = []
     for inputs, targets, size in batches:
         for parameter in parameters:

@@ -20,17 +20,26 @@ if TYPE_CHECKING:
 
 
 class Shortcut:
+    """`watchful` says that code of the user's runs between steps, and may change the model."""
+
     def __init__(
-        self, objective: Objective, optimizers: list[Optimizer], follower: Follower, bound: float
+        self,
+        objective: Objective,
+        optimizers: list[Optimizer],
+        follower: Follower,
+        bound: float,
+        watchful: bool,
     ) -> None:
         self._objective, self._optimizers = objective, optimizers
-        self._follower, self._bound = follower, bound
+        self._follower, self._bound, self._watchful = follower, bound, watchful
         self._chains: dict[object, Chain | None] = {}
 
     def step(self, inputs: Any, targets: Any) -> float | None:
         """The batch's loss, or None if the step is left to autograd and the optimizer."""
         chain = self._chain(inputs) if type(inputs) is Tensor and not inputs.requires_grad else None
         if not (chain and self._descent and self._descent.takes(chain)):
+            return None
+        if self._watchful and not self._descent.is_current():
             return None
         from fedbloom.kernels.entropy import cross_entropy
 
@@ -54,7 +63,7 @@ class Shortcut:
 
     def _chain(self, inputs: Tensor) -> "Chain | None":
         kind = inputs.shape, inputs.dtype, inputs.layout, inputs.is_cpu
-        if kind not in self._chains or not self._objective.stock:  # a loss may change the model
+        if kind not in self._chains or self._watchful:
             self._chains[kind] = self._objective.chain(inputs)
         return self._chains[kind]
 
@@ -84,6 +93,7 @@ class Shortcut:
         unusual = (
             len(hooks) > 1  # one is the follower's
             or sum(len(g["params"]) for g in optimizer.param_groups) != len(rule.parameters)
+            or not all(p.requires_grad for p in rule.parameters)
             or "step" in vars(optimizer)
             or any(g["nesterov"] or g["dampening"] or g["maximize"] for g in optimizer.param_groups)
             or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in rule.parameters)

@@ -19,6 +19,7 @@ from fedbloom.kernels.products import outer
 from fedbloom.kernels.tiles import ROWS
 
 _ABSENT = np.zeros(0, np.float32)
+_OPTIONS = ("momentum", "nesterov", "dampening", "maximize")
 
 
 class Descent:
@@ -38,14 +39,18 @@ class Descent:
                 velocity = optimizer.state[p].setdefault("momentum_buffer", torch.zeros_like(p))
             lists = correction.anchor, correction.shift, correction.gradient_sum
             tensors = p, velocity, *(each[i] if each else None for each in lists)
-            numbers = group["lr"], group["momentum"], group["weight_decay"], correction.pull
-            self._updates[id(p)] = _Update(tensors, numbers)
+            self._updates[id(p)] = _Update(tensors, group, correction.pull)
         self._plans: dict[Chain, list[_Update]] = {}
-        self._parameters, self._placed = parameters, [*map(placement, parameters)]
+        self._parameters, self._optimizer = parameters, optimizer
+        self._placed = self._placements()
         self._data = [parameter.data for parameter in parameters]
 
     def is_current(self) -> bool:
-        return [*map(placement, self._parameters)] == self._placed
+        return self._placements() == self._placed
+
+    def _placements(self) -> list[object]:
+        kinds = ([bool(g[option]) for option in _OPTIONS] for g in self._optimizer.param_groups)
+        return [*map(placement, self._parameters), *kinds]
 
     def undo(self) -> None:
         """What a loss did to the parameters, so that PyTorch can take the step from its start."""
@@ -58,7 +63,7 @@ class Descent:
             used = [*map(id, chain.parameters)]
             fits = sorted(used) == sorted(self._updates)
             self._plans[chain] = [self._updates[i] for i in used] if fits else []
-        return bool(self._plans[chain]) and self.is_current()
+        return bool(self._plans[chain])
 
     def step(self, chain: Chain, kept: list[Any], dy: Vector, bound: float) -> None:
         """After `chain.forward`, from the loss's gradient by the output."""
@@ -78,24 +83,29 @@ class Descent:
 
 
 class _Update:
-    def __init__(self, tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> None:
-        self._arrays: Any = [_ABSENT if tensor is None else flat(tensor) for tensor in tensors]
-        self._numbers: Any = [*map(float, numbers)]
-        self._bare = not any(map(len, self._arrays[1:])) and not any(numbers[1:])
-        self._block = _ABSENT
+    def __init__(
+        self, tensors: Sequence[Tensor | None], group: Mapping[str, Any], pull: float
+    ) -> None:
+        y, velocity, anchor, shift, total = (_ABSENT if t is None else flat(t) for t in tensors)
+        self._arrays = y, velocity, anchor, shift, total
+        self._group, self._pull, self._block = group, float(pull), _ABSENT
+        self._alone = not any(map(len, self._arrays[1:]))
 
     def take(self, gradient: Any, scale: float) -> None:
+        group = self._group
+        rate, decay = float(group["lr"]), float(group["weight_decay"])
+        momentum = float(group["momentum"]) if len(self._arrays[1]) else 0.0
         if not isinstance(gradient, Product):
-            _descend(gradient, scale, 0, *self._arrays, *self._numbers)
-        elif self._bare:
-            gradient.add_to(self._arrays[0], -scale * self._numbers[0])
+            _descend(gradient, scale, 0, *self._arrays, rate, momentum, decay, self._pull)
+        elif self._alone and not decay:
+            gradient.add_to(self._arrays[0], -scale * rate)
         else:
             x, w = gradient.layer.x, gradient.layer.w
             if not len(self._block):  # more rows at a time for a large x, which each reads again
                 rows = ROWS * min(8, 1 + len(gradient.x) // 2**14)
                 self._block = aligned(rows * len(self._arrays[0]) // len(w.starts))
-            factors = gradient.d, gradient.x, *x, w.starts
-            _descend_rows(*factors, self._block, scale, *self._arrays, *self._numbers)
+            given = gradient.d, gradient.x, *x, w.starts, self._block, scale
+            _descend_rows(*given, *self._arrays, rate, momentum, decay, self._pull)
 
 
 @compiled

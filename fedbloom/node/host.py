@@ -26,6 +26,7 @@ from fedbloom.kernels.serving import kernels_of
 from fedbloom.models import wrappers
 from fedbloom.privacy.masks import FixedPoint
 from fedbloom.tasks import deadline, metrics
+from fedbloom.tasks.task import own_method
 
 Describe = Callable[[Exception], str]  # what the server is told of a client's exception
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -133,7 +134,7 @@ class Host:
             forward=self.workload.forward,
             loss=self.workload.loss,
             optimizer=optimizer,
-            augment=augment,
+            augment=augment if s.round_timeout else own_method(task, "augment"),
             kernels=s.kernels,
             work_share=self.job.work_shares[client],
         )

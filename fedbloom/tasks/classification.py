@@ -32,6 +32,8 @@ class BuiltInTask(Task):
         self.data_schema, self.classes = schema, schema.classes
         if settings.augment and not schema.images:
             raise SettingsError("augment crops and flips images, but the data is a table.")
+        if settings.augment:
+            vars(self)["augment"] = crop_and_flip
 
     def model(self) -> nn.Module:
         model = named.build(self.settings, self.data_schema)
@@ -40,9 +42,6 @@ class BuiltInTask(Task):
         if self.settings.freeze:
             pretrained.freeze(model, self.data_schema)
         return model
-
-    def augment(self, inputs: Tensor) -> Tensor:
-        return crop_and_flip(inputs) if self.settings.augment else inputs
 
     def with_noise(self, inputs: Tensor, client: int) -> Tensor:
         if deviation := self.settings.feature_noise * (client + 1) / self.settings.num_clients:

@@ -1,5 +1,6 @@
 """Finds state that the user's objects carry from one batch to the next, outside their tensors."""
 
+import io
 import math
 import random
 from collections import deque
@@ -38,6 +39,8 @@ def _state(value: Any) -> object:
         return repr(value)  # NaN equals itself
     if isinstance(value, list):
         return [*map(_state, value)] if len(value) <= _FEW else len(value)
+    if isinstance(value, io.TextIOWrapper) and not value.closed and not value.readable():
+        return value.tell() if value.seekable() else None  # a log
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState) and value is not np.random.mtrand._rand:

@@ -31,9 +31,13 @@ def trial(workload: Workload, clients: list[int] | None = None) -> float:
     errors: list[Exception] = []
     for client in candidates:
         try:
+            seconds = workload.settings.round_timeout
             with _undone(workload.model):
-                seconds = workload.settings.round_timeout
-                return deadline.within(seconds, partial(_try, workload, client))
+                loss = deadline.within(seconds, partial(_try, workload, client))
+            with _undone(workload.model):
+                if repr(deadline.within(seconds, partial(_again, workload, client))) != repr(loss):
+                    workload.kept_state.append("Something that the trial batch's loss depends on")
+            return loss
         except Exception as error:
             if workload.settings.debug:
                 raise
@@ -97,6 +101,17 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
         key[1] for key, now in traces(users).items() if before.get(key, now) != now
     ]
     return float(loss.item())
+
+
+def _again(workload: Workload, client: int, _: threading.Event) -> float:
+    """The same batch under the same seed. Its loss differs if the user's code keeps state."""
+    objective, data = workload.objective, workload.train_data(client)
+    seeds.seed_globals(workload.settings.seed, "trial")
+    inputs, targets = workload.first_batch(data, 2)
+    workload.reset_scratch()
+    workload.model.train()
+    output = objective.output(objective.inputs(workload.task.augment(inputs), targets))
+    return float(objective.loss(output, targets).item())
 
 
 def _misfit(workload: Workload, inputs: Any, error: Exception) -> str:
