@@ -32,6 +32,11 @@ def test_flwr_run_agrees_with_the_local_engine_and_installs_nothing(flwr_run, tm
 
 def test_a_dead_worker_is_survived_and_nothing_is_left_behind(survivors, home, tmp_path):
     class Crashes(Blobs):
+        def model(self):
+            with Path("builders").open("a") as file:
+                print(os.getpid(), file=file)
+            return super().model()
+
         def augment(self, inputs):
             assert Path.home() == home
             died = Path("died")  # in the caller's directory
@@ -46,6 +51,8 @@ def test_a_dead_worker_is_survived_and_nothing_is_left_behind(survivors, home, t
     result = quick(Crashes(), engine="flower", out="run", fraction_evaluate=1, **settings)
     assert "Restarting the engine from the checkpoint (1 of 3)" in Path("run/run.log").read_text()
     assert same(result.state_dict, quick(fraction_evaluate=1, **settings).state_dict)
+    builders = Path("builders").read_text().split()
+    assert len(builders) == len(set(builders)) > 2  # once in each process
     assert survivors() == []
     assert not Path(Path("died").read_text()).exists()
     assert not (home / ".flwr").exists()

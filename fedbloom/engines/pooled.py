@@ -30,8 +30,8 @@ def reading_positions() -> dict[int, int]:
     return found
 
 
-def inherited(make_state: Callable[[], Any], positions: dict[int, int]) -> Any:
-    """In a fork. It opens its files anew, or all processes would move one position in each."""
+def _part_from_parent(positions: dict[int, int]) -> None:
+    """A fork opens its files anew, or all processes would move one position in each."""
     import fcntl
 
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
@@ -40,14 +40,18 @@ def inherited(make_state: Callable[[], Any], positions: dict[int, int]) -> Any:
         os.lseek(own := os.open(f"/proc/self/fd/{shared}", mode), positions[shared], os.SEEK_SET)
         os.dup2(own, shared)
         os.close(own)
-    return make_state()
 
 
 def unpickled(make_state: Path) -> Any:
     return _read(make_state)()
 
 
-def begin(caller: int, folder: Path, make_state: Callable[[], Any]) -> None:
+def begin(
+    caller: int, folder: Path, make_state: Callable[[], Any], positions: dict[int, int] | None
+) -> None:
+    """A fork is given its parent's `reading_positions`."""
+    if positions is not None:
+        _part_from_parent(positions)  # before a thread opens other files
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the caller's to handle
     for ending in {"SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():
         signal.signal(signal.Signals[ending], lambda *_: _end(folder))

@@ -33,12 +33,16 @@ class Workers:
             self._common = self._folder / "none"
             if fork:
                 context = multiprocessing.get_context("fork")
-                make_state = partial(pooled.inherited, make_state, pooled.reading_positions())
             else:  # unlike the standard library's, loky's new processes run no script again
                 context = loky.backend.get_context("loky")
                 (recipe := self._folder / "recipe").write_bytes(cloudpickle.dumps(make_state))
                 make_state = partial(pooled.unpickled, recipe)
-            given = os.getpid(), self._folder, make_state
+            given = (
+                os.getpid(),
+                self._folder,
+                make_state,
+                pooled.reading_positions() if fork else None,
+            )
             self._pool = ProcessPoolExecutor(size, context, pooled.begin, given)
             stack.callback(self._kill)
             ready, *_ = [self._pool.submit(int) for _ in range(size)]

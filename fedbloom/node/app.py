@@ -31,6 +31,10 @@ class Node:
         mods: list[Any] = [self._route, secaggplus_mod]
         self.app = ClientApp(lambda context: _Masked(self, _site(context)).to_client(), mods)
 
+    def __reduce__(self) -> str:
+        """Flower pickles the app along with each message. A copy would load the run each time."""
+        return "_NODE"
+
     def perform(self, job: jobs.Job, site: Site | None) -> Reply:
         try:
             from fedbloom.node import worker
@@ -84,4 +88,5 @@ def _failure(error: Exception, site: Site | None) -> Reply:
     return Reply(notes={"out-of-range" if isinstance(error, OutOfRangeError) else "fatal": cause})
 
 
-app = Node().app  # for the processes that Flower starts, each of which serves one run
+_NODE = Node()  # for the processes that Flower starts, each of which serves one run
+app = _NODE.app
