@@ -55,6 +55,8 @@ class Shortcut:
             self._descent.undo()
             self._descent = None
             return None
+        if self._watchful:
+            self._descent.read_rates()
         assert found
         loss, gradient = found
         self._descent.step(chain, kept, gradient, self._bound)

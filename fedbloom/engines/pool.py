@@ -19,6 +19,7 @@ StateT = TypeVar("StateT")
 ResultT = TypeVar("ResultT")
 _WORTH_A_FORK, _WORTH_A_NEW_PROCESS = 0.3, 6.0  # seconds of work that are still to come
 _SHORTEST_CALL = 0.002  # seconds; handing one over takes about half of that
+_QUICK_CALL = 0.1
 _IMPORTS = 2.0  # seconds that are not taken for work, in a call that loaded libraries
 
 
@@ -83,16 +84,15 @@ class Pool(Generic[StateT]):
     def _consider(self, seconds: float, left: int, calls: int, repeats: int) -> None:
         """Start workers if they will pay, after a call that took those seconds."""
         wanted = min(self.processes, calls if repeats else left) - 1
-        ahead = seconds * (left + repeats * calls)
-        if wanted < 1 or seconds < _SHORTEST_CALL or ahead < _WORTH_A_FORK:
+        coming = seconds * (left + repeats * calls)
+        if wanted < 1 or seconds < _SHORTEST_CALL or coming < _WORTH_A_FORK:
             return
         fork = self.may_fork and machine.can_fork()
-        if not fork and ahead < _WORTH_A_NEW_PROCESS:
+        if not fork and coming < _WORTH_A_NEW_PROCESS:
             return
         self.processes = 1
         with suppress(Exception):  # from pickling a user's object, or a limit on processes
             if size := min(wanted, machine.room_for_copies()):
-                self._workers = Workers(
-                    size, (lambda: self._state) if fork else self._recipe(), fork
-                )
+                make_state = (lambda: self._state) if fork else self._recipe()
+                self._workers = Workers(size, make_state, fork, ahead=seconds < _QUICK_CALL)
                 self.processes = size + 1

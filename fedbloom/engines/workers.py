@@ -23,9 +23,10 @@ class Workers:
     """A thread waits for each call. Until one has taken it up, it can be cancelled.
 
     `make_state` runs in each worker. A fork has it already, and a new process gets it pickled.
+    With `ahead`, one more call is queued: no worker then waits, but the work is shared less evenly.
     """
 
-    def __init__(self, size: int, make_state: Callable[[], Any], fork: bool) -> None:
+    def __init__(self, size: int, make_state: Callable[[], Any], fork: bool, ahead: bool) -> None:
         self.size, self._names = size, count()
         with ExitStack() as stack:
             self._folder = Path(tempfile.mkdtemp(prefix="fedbloom-"))  # pipes are slow for arrays
@@ -46,8 +47,7 @@ class Workers:
             self._pool = ProcessPoolExecutor(size, context, pooled.begin, given)
             stack.callback(self._kill)
             ready, *_ = [self._pool.submit(int) for _ in range(size)]
-            # One more than the workers, so that a call is queued when one of them finishes.
-            self._threads = ThreadPoolExecutor(size + 1, initializer=ready.exception)
+            self._threads = ThreadPoolExecutor(size + ahead, initializer=ready.exception)
             self._ending = stack.pop_all()
 
     def offer(

@@ -45,11 +45,11 @@ class Chain:
         return x, kept
 
     def backward(self, kept: list[Any], dy: Vector, first: int) -> tuple[Vector, list[Any]]:
-        """Back to the layer `first`; to the input if that is -1. A gradient may be a `Product`."""
+        """Back to the layer `first`; to the input if that is -1. The gradients come by layer."""
         gradients: list[Any] = []
         for i in range(len(self.layers) - 1, max(first, 0) - 1, -1):
             dy, found = self.layers[i].backward(kept[i], dy, i > first)
-            gradients[:0] = found
+            gradients.insert(0, found)
         return dy, gradients
 
     @cached_property
@@ -85,7 +85,8 @@ class _Chained(torch.autograd.Function):
         trained = ([p.requires_grad for p in layer.parameters] for layer in chain.layers)
         first = -1 if given[0].requires_grad else [*map(any, trained)].index(True)
         own = flat(dy.clone(memory_format=torch.contiguous_format))
-        dx, gradients = chain.backward(ctx.kept, own, first)
+        dx, by_layer = chain.backward(ctx.kept, own, first)
+        gradients = [gradient for each in by_layer for gradient in whole(each)]
         skipped = [None] * (len(given) - 1 - len(gradients))
         return None, *map(_as_gradient, [dx, *skipped, *gradients], given)
 
@@ -105,4 +106,4 @@ def _differentiable(
 
 
 def _as_gradient(array: Any, of: Tensor) -> Tensor | None:
-    return torch.from_numpy(whole(array).reshape(of.shape)) if of.requires_grad else None
+    return torch.from_numpy(array.reshape(of.shape)) if of.requires_grad else None

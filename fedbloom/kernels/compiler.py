@@ -22,6 +22,7 @@ REGISTERS = 32 if _HAS & {"+avx512f", "+neon"} else 16
 
 Floats: TypeAlias = Annotated[Vector, float32[::1]]
 Offsets: TypeAlias = Annotated[Vector, int64[::1]]
+Table: TypeAlias = Annotated[Vector, int64[:, ::1]]
 _SCALARS = {int: int64, float: float32, bool: types.boolean}
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 

@@ -9,7 +9,13 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    register_model,
+    type_callable,
+)
 
 from fedbloom.core.wire import Vector
 from fedbloom.kernels.compiler import LANES
@@ -123,6 +129,24 @@ def instruction(result: Any = types.void) -> Callable[[Callable[..., Any]], Any]
         return intrinsic(wraps(write)(lambda _, *kinds: (result(*kinds), generate)))
 
     return define
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def floats_at(_: Any, address: Any, size: Any) -> Any:
+    """An array over that memory. It is empty if the address is 0."""
+    kind = types.float32[::1]
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (address, size), width = values, cgutils.intp_t(4)
+        array = context.make_array(kind)(context, builder)
+        data = builder.inttoptr(address, array.data.type)
+        size = builder.select(cgutils.is_true(builder, address), size, size.type(0))
+        context.populate_array(
+            array, data=data, shape=[size], strides=[width], itemsize=width, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(types.int64, types.int64), generate
 
 
 @instruction(_FLOATS)

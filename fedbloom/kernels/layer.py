@@ -13,7 +13,7 @@ class Layer(Protocol):
     def forward(self, x: Vector) -> tuple[Vector, Any]:
         """The output, and what `backward` needs."""
 
-    def backward(self, kept: Any, dy: Vector, onward: bool) -> tuple[Vector, list[Any]]:
+    def backward(self, kept: Any, dy: Vector, onward: bool) -> tuple[Vector, Any]:
         """The gradient of the input, if `onward`, and of each parameter. It may overwrite `dy`."""
 
 

@@ -10,7 +10,7 @@ import torch
 
 from fedbloom.kernels.compiler import LANES
 from fedbloom.kernels.convolution import Block
-from fedbloom.kernels.dense import Dense
+from fedbloom.kernels.dense import Linear
 
 # In multiplications, of one pass forward.
 _WASTED = 500_000 * LANES  # on empty lanes: as long as PyTorch's calls take by themselves
@@ -26,7 +26,7 @@ def allow(layers: Sequence[object], examples: int) -> bool:
         if kernel
     ]
     convolutions = sum(weights * places for weights, places in sizes)
-    dense = sum(layer.weight.size for layer in layers if isinstance(layer, Dense))
+    dense = sum(layer.parameters[0].numel() for layer in layers if isinstance(layer, Linear))
     threads, empty = torch.get_num_threads(), -examples % LANES
     if threads > 1 and threads * examples * (convolutions + dense) > 8 * _SMALL:
         return False

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fedbloom.kernels import limits
 from fedbloom.kernels.chain import Call, Chain
 from fedbloom.kernels.convolution import Block, Window
-from fedbloom.kernels.dense import Dense
+from fedbloom.kernels.dense import Linear, Stack
 from fedbloom.kernels.elementwise import Activation, Dropout
 from fedbloom.kernels.layer import Layer
 from fedbloom.kernels.maps import Maps, Sides, Turn
@@ -50,7 +51,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.last, self.examples, self.learning = _blank(shape), shape[0], torch.is_grad_enabled()
         self.shape, self.scores = tuple(shape), True  # before any ending
-        self.layers: list[Block | Dense | Dropout | Activation] = []
+        self.layers: list[Block | Linear | Dropout | Activation] = []
         self.calls: list[Call] = []
         self.ending: list[Call] = []
 
@@ -125,11 +126,11 @@ class _Recorder(TorchFunctionMode):
 
     def _linear(self, weight: Tensor, bias: Tensor | None = None) -> Sides:
         _need(self.shape[1:] == weight.shape[1:] and weight.ndim == 2)
-        self.layers.append(Dense(self.examples, _own(weight, bias)))
+        self.layers.append(Linear(_own(weight, bias)))
         return self.examples, len(weight)
 
     def _activation(self, name: str, call: Call, inplace: bool) -> None:
-        if name == "relu" and isinstance(before := self.layers[-1], Block | Dense):
+        if name == "relu" and isinstance(before := self.layers[-1], Block | Linear):
             before.relu = True  # it commutes with a max pooling that may follow
         else:
             self.layers.append(Activation(call, inplace))
@@ -148,7 +149,7 @@ class _Recorder(TorchFunctionMode):
 
     def chain(self) -> Chain:
         _need(limits.allow(self.layers, self.examples))
-        layers: list[Layer] = []
+        layers: list[Any] = []
         held: Maps | None = None  # None while examples are rows
         for i, layer in enumerate([*self.layers, None]):
             if isinstance(layer, Dropout):
@@ -161,13 +162,16 @@ class _Recorder(TorchFunctionMode):
                 held = None
             if isinstance(layer, Block):
                 reader = next(
-                    (x for x in self.layers[i + 1 :] if isinstance(x, Block | Dense)), None
+                    (x for x in self.layers[i + 1 :] if isinstance(x, Block | Linear)), None
                 )
                 if isinstance(reader, Block) and reader.source.holds(layer.target):
                     layer.target = reader.source  # with the border that it needs
                 held = layer.target
             layers += [layer] if layer else []
-        return Chain(layers, self.shape, self.calls, self.ending, self.scores)
+        stacked: list[Layer] = []
+        for kind, (*run,) in groupby(layers, type):
+            stacked += [Stack(self.examples, run)] if kind is Linear else run
+        return Chain(stacked, self.shape, self.calls, self.ending, self.scores)
 
 
 def _blank(shape: Sequence[int]) -> Tensor:
