@@ -90,8 +90,10 @@ class Contest:
     def ours(self, source=HERE.parent, env=None):
         out = Path(tempfile.mkdtemp(dir=self.folder))
         env = os.environ | (env or {}) | {"PYTHONPATH": f"{source}{os.pathsep}{PEERS}"}
+        viewing = source != HERE.parent and ":LeNet" in self.run.changes
+        options = ["--out", out, *["--model", "user_models:ReshapedLeNet"] * viewing]
         started = time.perf_counter()
-        self._call([sys.executable, "-m", "fedbloom", *self.command, "--out", out], env)
+        self._call([sys.executable, "-m", "fedbloom", *self.command, *options], env)
         whole = time.perf_counter() - started
         histories = [RunFolder(run).history() for run in RunFolder(out).inner_runs() or [out]]
         accuracy = statistics.mean(history[-1]["accuracy"] for history in histories)

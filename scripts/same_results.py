@@ -1,6 +1,6 @@
 """Shows that a change leaves every model and metric the same, to the bit.
 
-    PYTHONPATH=CHECKOUT python scripts/same_results.py store DIR   # a checkout of the release
+    PYTHONPATH=CHECKOUT python scripts/same_results.py store DIR   # from before the change
     python scripts/same_results.py check DIR                       # this tree
 
 `check` repeats each run, and also resumes a copy that `store` stopped half way. Rounding depends
