@@ -106,11 +106,14 @@ def clients(data_dir):
 
 
 def cohorts(_):
-    shared = {"model": "resnet18", "num_clients": 40, "partition": "iid", "batch_size": 64}
-    few, many = (watched(**shared, rounds=2, local_epochs=1, fraction_train=f) for f in (0.25, 1))
-    report(
-        "The server with resnet18, 10 and 40 clients a round", few["server"], many["server"], "MB"
-    )
+    shared = {"model": "resnet18", "num_clients": 160, "partition": "iid", "batch_size": 64}
+    peaks = {
+        n: watched(**shared, rounds=2, local_epochs=1, fraction_train=n / 160)["server"]
+        for n in (10, 40, 160)
+    }
+    for few, many in ((10, 40), (40, 160)):
+        what = f"The server with resnet18, {few} and {many} clients a round"
+        report(what, peaks[few], peaks[many], "MB")
 
 
 def rounds(_):
