@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -197,9 +198,12 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_bit(stop, survivors, 
     settings = {"algorithm": "scaffold", "num_clients": 11, "model": "lenet", "local_epochs": 1}
     options = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     (scratch := tmp_path / "scratch").mkdir()
-    command = ["fedbloom", "run", *options, "--rounds=9999", "--workers=3", "--out=run"]
+    command = ["fedbloom", "run", *options, "--rounds=999", "--workers=3", "--out=run"]
     env, folder = os.environ | {"TMPDIR": str(scratch)}, RunFolder(tmp_path / "run")
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, process_group=0) as process:
+    # A test run in the background ignores Ctrl-C, and so would its children.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    own = {"env": env, "stdout": subprocess.PIPE, "process_group": 0, "preexec_fn": heeding}
+    with subprocess.Popen(command, **own) as process:
         for line in process.stdout:
             if line.startswith(b"round") and len(survivors()) == 3 and b"round 1/" not in line:
                 break
