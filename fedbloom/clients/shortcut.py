@@ -43,21 +43,23 @@ class Shortcut:
             return None
         from fedbloom.kernels.entropy import cross_entropy
 
-        stock = self._objective.stock
-        random = None if stock else torch.get_rng_state()
-        output, kept = chain.forward(inputs)
-        found = cross_entropy(chain, output, targets) if stock else None
-        # A loss of the user's may need the graph that leads to the output, or replace a weight.
-        with suppress(*[] if stock else [RuntimeError]):
-            found = found or self._any_loss(chain, output, targets)
-        if random is not None and not (found and self._descent.is_current()):
-            torch.set_rng_state(random)
-            self._descent.undo()
-            self._descent = None
-            return None
+        if self._objective.stock:
+            output, kept = chain.forward(inputs)
+            found = cross_entropy(chain, output, targets) or self._any_loss(chain, output, targets)
+        else:
+            random, own = torch.get_rng_state(), None
+            output, kept = chain.forward(inputs)
+            # The user's loss may need the graph that leads to the output, or replace a weight.
+            with suppress(RuntimeError):
+                own = self._any_loss(chain, output, targets)
+            if own is None or not self._descent.is_current():
+                torch.set_rng_state(random)
+                self._descent.undo()
+                self._descent = None
+                return None
+            found = own
         if self._watchful:
             self._descent.read_rates()
-        assert found
         loss, gradient = found
         self._descent.step(chain, kept, gradient, self._bound)
         self._follower.count(self._optimizers[0], self._groups)

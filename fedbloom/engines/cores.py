@@ -42,10 +42,9 @@ class Cores(Nodes):
             return super().hosts(costs)
         wanted = int(sum(costs.values()) * self.settings.local_epochs / _JOB)
         wanted = min(max(wanted, _FEWEST_JOBS), _MOST_JOBS)
-        # Jobs of one or two clients would be less even than the clients themselves.
-        return dict(
-            enumerate(cohorts.balance(costs, 2 * wanted if len(costs) < 2 * wanted else wanted))
-        )
+        if len(costs) < 2 * wanted:  # jobs of one or two clients are less even than the clients
+            wanted = len(costs)
+        return dict(enumerate(cohorts.balance(costs, wanted)))
 
     def ask(self, work: Work, model: Model, config: Config, seconds: float) -> Iterator[Reply]:
         return map(self.accept, (job for _, job in work), self._replies(work, model, config, False))

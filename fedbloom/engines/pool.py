@@ -19,7 +19,7 @@ StateT = TypeVar("StateT")
 ResultT = TypeVar("ResultT")
 _WORTH_A_FORK, _WORTH_A_NEW_PROCESS = 0.3, 6.0  # seconds of work that are still to come
 _SHORTEST_CALL = 0.002  # seconds; handing one over takes about half of that
-_QUICK_CALL = 0.1
+_QUICK_CALL = 0.1  # seconds; such calls are queued ahead
 _IMPORTS = 2.0  # seconds that are not taken for work, in a call that loaded libraries
 
 

@@ -1,6 +1,6 @@
 """Where the kernels are faster than PyTorch. By shapes alone: timing them would not repeat.
 
-`benchmarks/kernels.py` times both sides of each limit.
+`benchmarks/kernels.py` times both sides of those on the batch size.
 """
 
 import math

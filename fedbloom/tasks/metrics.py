@@ -73,12 +73,12 @@ class Tally:
 Scored: TypeAlias = tuple[Tally, dict[str, list[means.BatchMean]]]  # a stretch of batches
 
 
-def batch_size(data: Dataset[Any], collate: Collate | None, largest: int) -> int:
-    if not batches.count(data):
-        return 1
+def batch_starts(data: Dataset[Any], collate: Collate | None, largest: int) -> range:
+    if not (count := batches.count(data)):
+        return range(0)
     inputs, _ = batches.fetcher(data, collate)(torch.arange(1))
     values = inputs.numel() if torch.is_tensor(inputs) else 0
-    return min(max(_BATCH_VALUES // values, 8), largest) if values else largest
+    return range(0, count, min(max(_BATCH_VALUES // values, 8), largest) if values else largest)
 
 
 def evaluate(
@@ -90,7 +90,7 @@ def evaluate(
 ) -> Tally:
     if isinstance(data, DataLoader):
         return total([score(objective, batches.Loaded(data, collate), extra)])
-    starts = range(0, batches.count(data), batch_size(data, collate, largest))
+    starts = batch_starts(data, collate, largest)
     return total([score(objective, batches.in_order(data, starts, collate), extra)])
 
 

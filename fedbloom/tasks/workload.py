@@ -133,7 +133,7 @@ class Workload:
         """Where each batch of an evaluation begins, in parts that can be scored apart."""
         # A model may need far more memory for an example than its input suggests.
         largest = self.task.evaluation_batch_size or 4 * self.settings.batch_size
-        starts = range(0, batches.count(data), metrics.batch_size(data, self.collate, largest))
+        starts = metrics.batch_starts(data, self.collate, largest)
         each = max(_SHORTEST_STRETCH, -(-len(starts) // most))
         return [starts[i : i + each] for i in range(0, len(starts) or 1, each)]
 
