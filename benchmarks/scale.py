@@ -19,7 +19,7 @@ from torch.utils.data import Subset
 from fedbloom import Task, simulation
 from fedbloom.config import read_toml
 from fedbloom.settings import Settings
-from fedbloom.tasks.classification import Classification
+from fedbloom.tasks.supervised import Supervised
 
 DEVICE = read_toml(Path(__file__).parent / "workloads/device.toml")
 
@@ -32,7 +32,7 @@ class SixtyEach(Task):
 
     def whole(self):
         if not hasattr(self, "loaded"):
-            self.loaded = Classification.load(Settings.parse(self.settings_of_all))
+            self.loaded = Supervised.load(Settings.parse(self.settings_of_all))
             self.examples = self.loaded.train_data(0)
         return self.loaded
 
@@ -124,9 +124,9 @@ def rounds(_):
 LOAD = """
 import sys, time
 from fedbloom.settings import Settings
-from fedbloom.tasks.classification import Classification
+from fedbloom.tasks.supervised import Supervised
 started = time.perf_counter()
-Classification.load(Settings.parse({"dataset": sys.argv[1], "data-dir": sys.argv[2]}))
+Supervised.load(Settings.parse({"dataset": sys.argv[1], "data-dir": sys.argv[2]}))
 seconds = time.perf_counter() - started
 print(seconds, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1000)
 """

@@ -24,6 +24,8 @@ class Job(BaseModel):
     settings: dict[str, Any]
     folder: str  # the run folder; for a site, the name under which it keeps this run's state
     data_schema: dict[str, Any] | None = None  # what the sites have agreed on
+    measured: list[str] = []  # with `windows`: as for `fitting.Measure`
+    windows: list[list[float]] = []
     import_path: list[str] = []  # the server's, in a simulation
     round: int = 0
     clients: list[int] = []

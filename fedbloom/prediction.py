@@ -1,10 +1,11 @@
 """Uses a finished run's model on new data."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,28 +13,46 @@ from torch import nn
 
 from fedbloom import files, seeds
 from fedbloom.core.wire import Vector
-from fedbloom.data import folders, pixels, tables
-from fedbloom.data.examples import Schema
-from fedbloom.data.listing import Images, Listing, Problems
-from fedbloom.errors import DataError, RunFolderError, SettingsError, explained
+from fedbloom.data import cache, features, folders, readers
+from fedbloom.data.listing import Images, Listing, Reading, joined
+from fedbloom.data.problems import Problems
+from fedbloom.data.schema import Schema
+from fedbloom.errors import DataError, RunFolderError, SettingsError, explained, nearest
 from fedbloom.isolation import isolated
 from fedbloom.models import named, saved
 from fedbloom.runs.folder import RunFolder
-from fedbloom.settings import Settings
+from fedbloom.settings import FOR_NEW_DATA, by_name
 from fedbloom.tasks import workload
-from fedbloom.tasks.objective import Objective, cross_entropy, logits
+from fedbloom.tasks.objective import Objective, cross_entropy
+from fedbloom.tasks.targets import target_of
 
 Given: TypeAlias = nn.Module | Callable[[], nn.Module] | None
-_BATCH = 64
+_IMAGES, _ROWS = 64, 1024  # in a batch
 _PASS_IT = "Pass a model like the run's, as model=..., to fedbloom.load_model or fedbloom.predict."
 
 
 @dataclass(frozen=True)
 class Predictions:
     inputs: Sequence[str]  # an image's path, or a table's file and line
-    labels: list[str]
+    labels: list[Any]  # the names of classes, or numbers
     probabilities: Vector  # (inputs, classes)
     classes: tuple[str, ...]
+    identifiers: dict[str, list[str]]  # the table's id columns, as they are written
+    notes: list[str]  # on how the data was read
+
+    def rows(self) -> Iterator[Sequence[str]]:
+        """As a table, from its header on."""
+        columns = [("input", self.inputs)]
+        if self.classes:
+            sure = [f"{value:.4f}" for value in self.probabilities.max(1).tolist()]
+            columns += [("label", self.labels), ("probability", sure)]
+        else:
+            columns.append(("label", [f"{value:.10g}" for value in self.labels]))
+        columns += self.identifiers.items()
+        for name, values in zip(self.classes, self.probabilities.T.tolist(), strict=True):
+            columns.append((f"probability-{name}", [f"{value:.8g}" for value in values]))
+        yield [name for name, _ in columns]
+        yield from zip(*(cells for _, cells in columns), strict=True)
 
 
 def load_model(run: str | Path, file: str = "model.pt", *, model: Given = None) -> nn.Module:
@@ -80,32 +99,59 @@ def _rebuilt(folder: RunFolder) -> nn.Module:
 
 @torch.no_grad()
 def predict(
-    run: str | Path, data: str | Path, file: str = "model.pt", *, model: Given = None
+    run: str | Path,
+    data: str | Path,
+    file: str = "model.pt",
+    *,
+    model: Given = None,
+    **reading: Any,
 ) -> Predictions:
-    """Classify a CSV's rows, a folder's images or one image, prepared as in training."""
+    """For a table's rows, a folder's images or one image, prepared as in training.
+
+    The other keywords are those settings of `FOR_NEW_DATA` in which it differs from the run's.
+    """
     folder, problems = RunFolder(Path(run).absolute()), Problems()
     objective = Objective(load_model(run, file, model=model), cross_entropy, None)
-    schema = _schema(folder)
-    listing = _listing(Path(data), folder.settings(), schema, problems)
-    inputs, scores = listing.inputs, []
-
-    def stored(index: int) -> Vector:
-        if not isinstance(inputs, Images):
-            return np.asarray(inputs[index])
-        shape = schema.decoded or schema.shape
-        found = problems.reading(listing, index, lambda f: pixels.decode(f, shape, schema.framing))
-        return np.zeros(shape, np.uint8) if found is None else found
-
-    for start in range(0, len(listing.places), _BATCH):
-        rows = range(start, min(start + _BATCH, len(listing.places)))
-        batch = schema.prepare(np.stack([stored(row) for row in rows])).to(objective.device)
-        output = objective.output(objective.inputs(batch))
-        scores.append(logits(output).cpu().float().softmax(1))
+    for name in by_name(reading).keys() - set(FOR_NEW_DATA):
+        raise SettingsError(f"predict cannot set {name}. {nearest(name, FOR_NEW_DATA)}")
+    how = Reading(folder.settings().replace(**reading), problems, schema := _schema(folder), False)
+    listing, target = _listing(Path(data), how, schema), target_of(schema)
+    labels, probabilities = [], []
+    for batch in _batches(listing, schema, problems):
+        output = objective.output(objective.inputs(schema.prepare(batch).to(objective.device)))
+        some, shares = target.decode(output)
+        labels += some
+        probabilities.append(shares)
     problems.stop()
-    probabilities = torch.cat(scores).numpy()
-    names = inputs.names if isinstance(inputs, Images) else listing.places
-    labels = [schema.classes[index] for index in probabilities.argmax(1)]
-    return Predictions(names, labels, probabilities, schema.classes)
+    unseen = {} if schema.images else features.unseen(listing, schema)
+    notes = [f"{n!r} has an unknown category in {count:,} row(s)" for n, count in unseen.items()]
+    return Predictions(
+        inputs=list(listing.inputs.names if isinstance(listing.inputs, Images) else listing.places),
+        labels=labels,
+        probabilities=np.concatenate(probabilities),
+        classes=schema.classes,
+        identifiers={name: texts.tolist() for name, texts in listing.identifiers.items()},
+        notes=[*listing.remarks, *notes],
+    )
+
+
+def _batches(listing: Listing, schema: Schema, problems: Problems) -> Iterator[Vector]:
+    if not schema.images:
+        inputs, _ = features.encode(listing, schema, problems)
+        problems.stop()
+        yield from np.split(inputs, range(_ROWS, len(inputs), _ROWS))
+        return
+    size = cache.Size(framing=schema.framing, levels=schema.levels, old=schema.format == 1)
+    decode = partial(size.decode, shape=(shape := schema.decoded or schema.shape))
+    for start in range(0, len(listing), _IMAGES):
+        rows = range(start, min(start + _IMAGES, len(listing)))
+        found = [cache.reading(listing, row, decode, problems) for row in rows]
+        for row, image in zip(rows, found, strict=True):
+            if image and image.clipped and not schema.levels:
+                problems.add(listing.places[row], cache.OUT_OF_RANGE)
+        images = [image.values if image else np.zeros(shape, np.uint8) for image in found]
+        deep = any(image.dtype == np.uint16 for image in images)
+        yield np.stack([*map(cache.widened, images)] if deep else images)
 
 
 def _schema(folder: RunFolder) -> Schema:
@@ -115,11 +161,13 @@ def _schema(folder: RunFolder) -> Schema:
         return Schema.read(path)
 
 
-def _listing(path: Path, settings: Settings, schema: Schema, problems: Problems) -> Listing:
+def _listing(path: Path, how: Reading, schema: Schema) -> Listing:
     if not path.exists():
         raise DataError(f"There is no file or folder {path}.")
-    if not schema.images or path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return tables.read(path, settings, problems, schema.features, labelled=False)
+    if not schema.images or (path.is_file() and path.suffix.lower() in readers.FILES):
+        source = readers.source(str(path))
+        parts = source.testing(how) if path.is_file() else []
+        return joined(parts or [*source.training(how).values(), *source.testing(how)], schema)
     if not (found := folders.files_under(path) if path.is_dir() else [path]):
         raise DataError(f"{path} holds no images.")
-    return Listing(str(path), [str(file) for file in found], [], folders.image_files(found))
+    return Listing(str(path), [str(file) for file in found], None, folders.image_files(found))

@@ -1,9 +1,11 @@
 """Every setting, declared once. The command line and docs/settings.md are derived from this."""
 
 import codecs
+import math
 import os
 import tomllib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -26,7 +28,7 @@ from fedbloom.errors import SettingsError, nearest
 
 DOWNLOADED = ("mnist", "fashion-mnist", "cifar10", "cifar100")
 DATASETS = ("digits", *DOWNLOADED, "synthetic")
-PARTITIONS = ("iid", "dirichlet", "labels", "quantity", "natural")
+PARTITIONS = ("auto", "iid", "dirichlet", "labels", "quantity", "natural")
 HUB = "hf:"
 SITES = "sites"  # the `dataset` of a deployment
 NOT_AT_SITES = ("dataset", "partition", "alpha", "labels-per-client", "client-column", "resume")
@@ -37,9 +39,15 @@ _NAMES: dict[str, Collection[str]] = {
     "weighting": ("auto", "examples", "uniform"),
     "feature_scaling": ("auto", "standard", "log", "none"),
     "decimal": ("", ".", ","),
+    "label_kind": ("auto", "class", "number"),
 }
-READING = ("path-column", "label-column", "ignore-columns", "encoding", "decimal")  # of a CSV
-_FOR_FILES = ("test-data", "test-fraction", "client-column", "classes", *READING)
+_COLUMN_KINDS = ("number", "category", "date", "day-first", "month-first")
+READING = (  # of a table
+    *("path-column", "label-column", "group-column", "ignore-columns", "column-kinds"),
+    *("encoding", "decimal"),
+)
+FOR_NEW_DATA = ("path-column", "column-kinds", "encoding", "decimal")  # which `predict` takes
+_FOR_FILES = ("test-data", "test-fraction", "client-column", "label-kind", "classes", *READING)
 _FOR_MODELS = ("model", "weights", "freeze")
 _FOR_BUILT_IN = ("dataset", "partition", "feature-noise", "image-size", "augment", *_FOR_MODELS)
 
@@ -62,11 +70,37 @@ def _names(value: Any) -> Any:
     return items
 
 
+def number_range(kind: object) -> tuple[float, float] | None:
+    """The ends of a column-kind such as "0 to 100"."""
+    with suppress(ValueError):
+        low, high = map(float, str(kind).split(" to "))
+        return (low, high) if -math.inf < low < high < math.inf else None
+    return None
+
+
+def _column_kinds(value: Any) -> Any:
+    try:
+        kinds = _table(value)
+    except ValueError:
+        raise ValueError(
+            """Write it like "zip = 'category', 'blood group' = ['A', 'B']"."""
+        ) from None
+    for kind in kinds.values() if isinstance(kinds, dict) else ():
+        if not (isinstance(kind, list) or kind in _COLUMN_KINDS or number_range(kind)):
+            known = ", ".join(_COLUMN_KINDS)
+            raise ValueError(
+                f"A kind is one of {known}, a range as '0 to 9', or a list of categories."
+            )
+    return kinds
+
+
 Auto = Literal["auto"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[str], BeforeValidator(_names)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 Options = Annotated[dict[str, bool | int | float | str | list[float]], BeforeValidator(_table)]
+Kinds = Annotated[dict[str, str | list[str | bool | int | float]], BeforeValidator(_column_kinds)]
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
@@ -98,7 +132,9 @@ class Settings(BaseModel):
     weighting: str = _setting("auto", "A client's weight: examples, as is usual, or uniform.")
 
     dataset: str = _setting(
-        "digits", f"{', '.join(DATASETS)}; the path of a CSV or an image folder; or hf:NAME."
+        "digits",
+        f"{', '.join(DATASETS)}; the path of a table, an .npz, LEAF's JSON, or a folder of tables "
+        "or images; or hf:NAME.",
     )
     synthetic_alpha: float = _setting(1.0, "For synthetic: the variance a, of the models.", ge=0)
     synthetic_beta: float = _setting(1.0, "For synthetic: the variance b, of the features.", ge=0)
@@ -108,9 +144,19 @@ class Settings(BaseModel):
     )
     data_dir: str = _setting("~/.cache/fedbloom", "Where downloads and decoded images are kept.")
     path_column: str = _setting("", "The column of image paths, if it has no usual name.")
-    label_column: str = _setting("", "The column of labels, if it has no usual name.")
-    client_column: str = _setting("", "The column that names a row's client, for natural.")
+    label_column: Text = _setting(
+        "",
+        "The column of labels, if it has no usual name. Without a header: first, last, or 1, 2...",
+    )
+    label_kind: str = _setting("auto", "class, or number for regression. auto goes by the labels.")
+    group_column: Text = _setting(
+        "", "Rows with one value here stay on one side of every split. none: not even by an id."
+    )
+    client_column: Text = _setting("", "The column that names a row's client.")
     ignore_columns: Names = _setting("", "Columns that are not features, as in 'name, date'.")
+    column_kinds: Kinds = _setting(
+        "", "What columns hold, as in \"zip = 'category', sex = ['M', 'F']\". Default: detected."
+    )
     classes: Names = _setting("", "All labels, in order. Default: those in the data, sorted.")
     encoding: str = _setting("", "Of your CSV, as in cp1251. Default: detected.")
     decimal: str = _setting("", "Your CSV's decimal mark: a point or a comma. Default: detected.")
@@ -130,7 +176,9 @@ class Settings(BaseModel):
     num_clients: int = _setting(5, "The population.", ge=1, le=10_000_000)
     fraction_train: float = _setting(1.0, "Share of clients sampled each round.", gt=0, le=1)
     partition: str = _setting(
-        "dirichlet", f"{', '.join(PARTITIONS)}, or a Flower Datasets partitioner as module:attr."
+        "auto",
+        f"{', '.join(PARTITIONS[1:])}, or a Flower Datasets partitioner as module:attr. auto is "
+        "natural where the data names its clients, and else dirichlet.",
     )
     alpha: float = _setting(0.5, "For dirichlet and quantity: smaller is more skewed.", gt=0)
     labels_per_client: int = _setting(2, "For the labels partition.", ge=1)
@@ -200,13 +248,18 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         names = {name: getattr(self, name.replace("-", "_")) for name in _FOR_FILES + _FOR_BUILT_IN}
-        given = [k for k, value in names.items() if value and value not in (DEFAULTS[k], SITES)]
+        usual = {"dataset": SITES, "partition": "dirichlet"}  # what a stored run has in their place
+        given = [k for k, v in names.items() if v and v not in (DEFAULTS[k], usual.get(k))]
         if self.task and given:
             raise ValueError(f"{given[0]} has no effect on your own task. Leave one of them out.")
         if self.dataset in DATASETS and (unused := [n for n in given if n in _FOR_FILES]):
             raise ValueError(f"{unused[0]} is for your own files, but dataset is {self.dataset}.")
-        if (self.partition == "natural") != bool(self.client_column) and ":" not in self.partition:
-            raise ValueError("partition = 'natural' and client-column go together. Set both.")
+        if self.client_column and self.partition in set(PARTITIONS) - {"auto", "natural"}:
+            raise ValueError(
+                f"client-column makes the clients, so partition cannot be {self.partition}."
+            )
+        if self.classes and self.label_kind == "number":
+            raise ValueError("A label that is a number has no classes. Leave one of them out.")
         cohort = cohort_size(self.fraction_train, self.num_clients)
         if self.secure_aggregation and not self.private and cohort < 2:
             raise ValueError("secure-aggregation needs two or more clients a round.")
@@ -248,7 +301,7 @@ class Settings(BaseModel):
         synthetic, own = self.dataset == "synthetic", bool(self.task)  # a Task can read any
         used = {
             "proximal-mu": self.algorithm == "fedprox" or self.algorithm not in ALGORITHMS,
-            "alpha": own or (self.partition in ("dirichlet", "quantity") and not synthetic),
+            "alpha": own or (self.partition in ("auto", "dirichlet", "quantity") and not synthetic),
             "labels-per-client": own or self.partition == "labels",
             "synthetic-alpha": own or synthetic,
             "synthetic-beta": own or synthetic,

@@ -1,14 +1,16 @@
 """Small data sets, as users have them on disk."""
 
+import datetime
 from pathlib import Path
 
 import numpy as np
 import torch
+import xlsxwriter
 from PIL import Image
 
 from fedbloom.config import anchored
 from fedbloom.settings import Settings
-from fedbloom.tasks.classification import Classification
+from fedbloom.tasks.supervised import Supervised
 
 KINDS = ["bird", "cat", "dog"]
 
@@ -46,9 +48,24 @@ def write(path, rows, separator=",", encoding="utf-8", newline="\n"):
     return Path(path)
 
 
+def workbook(path, sheets, merged=()):
+    with xlsxwriter.Workbook(path, {"default_date_format": "dd/mm/yyyy"}) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for i, row in enumerate(rows):
+                sheet.write_row(i, 0, row)
+            for area in merged:
+                sheet.merge_range(*area)
+    return Path(path)
+
+
+def table(path, **columns):
+    return write(path, [list(columns), *zip(*(map(str, c) for c in columns.values()), strict=True)])
+
+
 def load(dataset, **settings):
     values = {"dataset": str(dataset), "data-dir": "cache"} | settings
-    return Classification.load(Settings.parse(anchored(values, Path.cwd())))
+    return Supervised.load(Settings.parse(anchored(values, Path.cwd())))
 
 
 def contents(task):
@@ -75,3 +92,63 @@ def site_tables():
 
 
 POOLED = {"dataset": "all.csv", "partition": "natural", "client_column": "site", "test_fraction": 0}
+
+
+def patients(count, seed):
+    """Older people with pain are more often ill. Most came twice, and some values are missing."""
+    rng, rows = np.random.default_rng(seed), []
+    for i in range(count):
+        if i % 5 in (0, 2, 4):
+            who, age, sex = (
+                f"H{seed}-{i:04}",
+                int(rng.integers(30, 80)),
+                str(rng.choice(["F", "M"])),
+            )
+        pain = str(rng.choice(["none", "mild", "severe"]))
+        chol = round(150 + 2 * age + 30 * (sex == "M") + rng.normal(0, 8))
+        row = {
+            "Patient ID": who,
+            "Seen": datetime.date(2024, 1, 13) + datetime.timedelta(int(rng.integers(300))),
+            "Age": age if rng.random() > 0.05 else None,
+            "Sex": sex,
+            "Pain": "rare kind" if i < 3 else pain,
+            "Smoker": bool(rng.random() < 0.4),
+            "ST dep.": round(rng.exponential(), 1) if rng.random() > 0.03 else 9999.0,
+            "Chol": chol,
+            "Diagnosis": "ill" if age / 8 + 2 * (pain == "severe") + rng.normal() > 7.5 else "well",
+        }
+        rows.append(row)
+    return rows
+
+
+def hospitals(folder="hospitals"):
+    """Three exports of `patients`, each saved in its own way. Returns --sites."""
+    Path(folder).mkdir()
+    north, south, west = (patients(count, seed) for seed, count in enumerate((120, 150, 90)))
+
+    def texts(rows, gap, yes, no, day, mark):
+        def text(value):
+            if value is None or isinstance(value, bool):
+                return {None: gap, True: yes, False: no}[value]
+            if isinstance(value, datetime.date):
+                return value.strftime(day)
+            return str(value).replace(".", mark)
+
+        return [list(rows[0]), *([*map(text, row.values())] for row in rows)]
+
+    write(f"{folder}/north.csv", texts(north, "?", "yes", "no", "%Y-%m-%d", "."))
+    rows = [row[::-1] for row in texts(south, "", "1", "0", "%d.%m.%Y", ",")]
+    rows[0] = [name.upper() for name in rows[0]]
+    write(f"{folder}/south.csv", [["Süd, März"], *rows], ";", "cp1252", "\r\n")
+    workbook(f"{folder}/west.xlsx", {"Export": [list(west[0]), *([*r.values()] for r in west)]})
+    return f"north={folder}/north.csv,south={folder}/south.csv,west={folder}/west.xlsx"
+
+
+def scans(root, low, high, dtype, suffix="png", seed=0):
+    """Returns them by class. Between them they reach from `low` to `high`."""
+    found = np.random.default_rng(seed).integers(low, high + 1, (2, 6, 16, 16)).astype(dtype)
+    found[:, :, 0, :2] = low, high
+    for kind, i in np.ndindex(2, 6):
+        Path(root, str(kind)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(found[kind, i]).save(f"{root}/{kind}/{i}.{suffix}")
+    return found

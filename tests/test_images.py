@@ -1,4 +1,5 @@
 import io
+import json
 import shutil
 import struct
 import zlib
@@ -9,11 +10,12 @@ import pytest
 import torch
 from federations import quick, same
 from PIL import Image
-from samples import KINDS, contents, image_folder, load, picture, table_rows, write
+from samples import KINDS, contents, image_folder, load, picture, scans, table_rows, write
 
-from fedbloom.data import pixels
+from fedbloom import load_model, predict
+from fedbloom.data import pixels, problems
 from fedbloom.errors import DataError
-from fedbloom.tasks.classification import crop_and_flip
+from fedbloom.tasks.supervised import crop_and_flip
 
 
 def test_a_folder_and_an_untidy_csv_train_to_the_same_model():
@@ -47,14 +49,14 @@ def test_train_and_test_subfolders_are_the_split(names):
 def decoded(image, shape, format="PNG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
-    assert pixels.measure(file)[1:] == shape[1:]
-    return pixels.decode(file, shape)
+    assert pixels.measure(file).shape[1:] == shape[1:]
+    return pixels.decode(file, shape).values
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
-def test_sixteen_bits_are_scaled_not_clipped(format):
-    image = Image.fromarray(np.uint16([[0, 257 * 100, 65535]]))
-    assert decoded(image, (3, 1, 3), format).tolist() == [[[0, 100, 255]]] * 3
+def test_sixteen_bits_are_kept(format):
+    image = Image.fromarray(np.uint16([[0, 25701, 65535]]))
+    assert decoded(image, (3, 1, 3), format).tolist() == [[[0, 25701, 65535]]] * 3
 
 
 def test_transparency_shows_white():
@@ -75,9 +77,9 @@ def test_sizes_and_channels_suit_the_images():
     for i in range(8):
         Path(f"set/{i % 2}").mkdir(parents=True, exist_ok=True)
         Image.new("L", (100 + i, 300), 51).save(f"set/{i % 2}/{i}.png")
-    assert load("set").data_schema.shape == (1, 64, 64)
+    assert load("set", num_clients=2).data_schema.shape == (1, 64, 64)
     Image.new("RGB", (5, 7), (51, 51, 51)).save("set/0/colour.bmp")
-    task = load("set", image_size=20)
+    task = load("set", image_size=20, num_clients=2)
     assert torch.allclose(task.train_data(0)[0][0], torch.full((3, 20, 20), 0.2))
 
 
@@ -94,8 +96,20 @@ def test_images_are_decoded_once_until_a_file_changes(monkeypatch):
     changed = contents(load("set"))
     assert changed != first
     (cached,) = (p for p in Path("cache/images").glob("*.npy") if "sums" not in p.name)
-    cached.write_bytes(cached.read_bytes()[:-5])
-    assert contents(load("set")) == changed
+    whole = cached.read_bytes()
+    for damaged in (whole[:-5], whole[:128] + bytes(len(whole) - 128), whole[:-5] + bytes(5)):
+        cached.unlink()
+        cached.write_bytes(damaged)
+        assert contents(load("set")) == changed
+
+
+def test_a_complete_cache_is_used_without_writing_beside_it():
+    image_folder("set")
+    first = contents(load("set"))
+    (lock,) = Path("cache/images").glob("*.lock")
+    lock.unlink()
+    lock.mkdir()  # no lock can be taken now, even by root
+    assert contents(load("set")) == first
 
 
 def test_bad_images_are_reported_together():
@@ -114,7 +128,6 @@ def test_bad_images_are_reported_together():
         "not in one of the formats",
         "truncated",
         "limit of",
-        "label is empty",
     ]
     lines = str(caught.value).splitlines()
     for number, cause in enumerate(causes, 2):
@@ -160,3 +173,191 @@ def test_a_hugging_face_table_trains_under_a_flower_datasets_partitioner():
     result = quick(None, dataset="hf:tables", partition=partitioner, num_clients=None, rounds=8)
     assert result.history[-1]["clients"] == 3
     assert result.history[-1]["accuracy"] > 0.9
+
+
+def test_a_hugging_face_test_split_without_labels_gives_way_to_the_validation_split():
+    import datasets
+
+    def split(seed, count, hidden=False):
+        rows = table_rows(count, seed)
+        labels = [-1 if hidden else KINDS.index(row[2]) for row in rows]
+        table = {"length": [float(row[0]) + seed / 1e3 for row in rows], "label": labels}
+        return datasets.Dataset.from_dict(table).cast_column(
+            "label", datasets.ClassLabel(names=KINDS)
+        )
+
+    parts = {"train": split(0, 60), "test": split(1, 12, hidden=True), "validation": split(2, 9)}
+    datasets.DatasetDict(parts).save_to_disk("saved")
+    data = load("hf:saved").data
+    assert (len(data.train), len(data.test), data.schema.classes) == (60, 9, tuple(KINDS))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "suffix", "levels"),
+    [
+        (0, 4095, np.uint16, "png", (0, 4096)),
+        (0, 1023, np.uint16, "tif", (0, 1024)),
+        (-1024, 3071, np.int32, "tif", (-1024, 3072)),  # Hounsfield units
+        (0, 250, np.float32, "tif", (0, 256)),
+    ],
+)
+def test_scans_keep_every_level_over_the_range_that_they_use(low, high, dtype, suffix, levels):
+    made = scans("set", low, high, dtype, suffix)
+    task = load("set", num_clients=1, test_fraction=0)
+    assert task.data_schema.levels == levels
+    seen = np.array(contents(task)[0]) * (levels[1] - levels[0]) + levels[0]
+    assert sorted(np.rint(seen).ravel()) == sorted(made.ravel())
+
+
+def test_predict_reads_scans_as_training_did():
+    made = scans("set", 0, 4095, np.uint16)
+    run = quick(None, dataset="set", data_dir="cache", num_clients=2)
+    inputs = torch.tensor(made[1, 3] / 4096).float()[None, None]
+    expected = load_model(run.folder)(inputs).softmax(1).detach()
+    np.testing.assert_allclose(
+        predict(run.folder, "set/1/3.png").probabilities, expected, atol=1e-5
+    )
+
+
+def test_the_range_of_scans_is_fitted_to_the_training_images_and_never_under_privacy():
+    scans("set/train", 0, 1023, np.uint16)
+    scans("set/test", 0, 4095, np.uint16, seed=1)
+    assert load("set").data_schema.levels == (0, 1024)
+    assert load("set", dp_clip_norm=1, dp_epsilon=1).data_schema.levels == ()
+
+
+def test_an_image_of_which_only_a_part_would_be_seen_is_refused():
+    image_folder("set")
+    picture(0, 1).save("set/cat/pages.tif", save_all=True, append_images=[picture(1, 2)] * 2)
+    bands = np.random.default_rng(0).integers(256, size=(16, 16, 4), dtype=np.uint8)
+    Image.fromarray(bands).save("set/cat/bands.tif")
+    bands[..., 3] = 255 * (bands[..., 3] > 50)
+    Image.fromarray(bands).save("set/cat/cut-out.tif")
+    with pytest.raises(DataError) as caught:
+        load("set")
+    _, first, second = str(caught.value).splitlines()
+    assert "bands.tif: the image cannot be read: it has 4 bands" in first
+    assert "pages.tif: the image cannot be read: it has 3 pages" in second
+
+
+def test_train_and_test_are_never_taken_for_classes():
+    for name in ("train", "test"):
+        Path("set", name).mkdir(parents=True)
+        picture(0, len(name)).save(f"set/{name}/1.png")
+    with pytest.raises(DataError, match=r"no subfolders for the classes.*lists each image"):
+        load("set")
+
+
+@pytest.mark.parametrize("column", ["image_id", "id_code", "path"])
+def test_a_list_of_ids_finds_its_images(column):
+    rows = image_folder("set")
+    ids = [[Path(name).stem, label] for name, label in rows]
+    listed = write("set/list.csv", [[column, "label"], *ids])
+    assert contents(load(listed)) == contents(load("set"))
+    run = quick(None, dataset=listed, data_dir="cache", rounds=1).folder
+    new = write("set/new.csv", [[column], ["4"], ["5"]])
+    assert [Path(name).parts[-2:] for name in predict(run, new).inputs] == [
+        ("cat", "4.png"),
+        ("dog", "5.png"),
+    ]
+    picture(0, 99).save("set/dog/4.jpg")
+    with pytest.raises(DataError, match=r"line 6: '4' may be .*4.png or .*4.jpg"):
+        load(listed)
+
+
+def test_a_patients_images_and_copies_of_one_stay_together():
+    rows = image_folder("set", each=20)
+    listed = [
+        ["path", "Patient ID", "label"],
+        *([n, f"p{i // 4}", k] for i, (n, k) in enumerate(rows)),
+    ]
+    data = load(write("set/list.csv", listed)).data
+    assert len(data.test) == 12
+    assert not set(data.train.rows // 4) & set(data.test.rows // 4)
+    for name, label in rows:
+        shutil.copy(f"set/{name}", f"set/{label}/copy of {Path(name).name}")
+    task = load("set")
+    *trained, tested, _ = contents(task)
+    assert len(tested) == 24
+    assert not any(image in part for part in trained[::2] for image in tested)
+
+
+def medmnist(count, seed, grey=False):
+    images = np.stack([picture(i % 3, seed + i) for i in range(count)])
+    return images[..., 0] if grey else images, (np.arange(count) % 3).astype(np.uint8)[:, None]
+
+
+@pytest.mark.parametrize("grey", [False, True])
+def test_an_archive_as_medmnist_has_it(grey):
+    parts = {
+        "train": medmnist(30, 0, grey),
+        "val": medmnist(6, 50, grey),
+        "test": medmnist(9, 99, grey),
+    }
+    arrays = {
+        f"{n}_{what}": a
+        for n, p in parts.items()
+        for what, a in zip(("images", "labels"), p, strict=True)
+    }
+    np.savez_compressed("set.npz", **arrays)
+    task = load("set.npz", num_clients=1)
+    inputs, labels, tested, _ = contents(task)
+    images = np.rint(np.array(inputs) * 255).transpose(0, 2, 3, 1).reshape(30, -1).tolist()
+    given = zip(parts["train"][0].reshape(30, -1).tolist(), parts["train"][1].ravel(), strict=True)
+    assert sorted(zip(images, labels, strict=True)) == sorted(given)
+    assert (len(tested), task.data_schema.shape) == (9, (1 if grey else 3, 16, 16))
+    run = quick(None, dataset="set.npz", data_dir="cache", rounds=1).folder
+    assert len(predict(run, "set.npz").labels) == 9
+
+
+class Planted:
+    def __reduce__(self):
+        return Path("unpickled").touch, ()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"train_labels": np.array([Planted()] * 6)}, "Object arrays cannot be loaded"),
+        ({"train_labels": np.ones((6, 14), np.uint8)}, "14 labels for each example"),
+        ({"train_labels": np.arange(5)}, "6 examples, but 5 labels"),
+        ({"train_images": np.zeros((6, 8, 8, 8), np.uint8)}, "volumes"),
+        ({"train_images": np.zeros(2**21, np.uint8)}, "unpacks to 2,097,"),
+    ],
+)
+def test_an_archive_that_cannot_be_used_is_refused(arrays, message, monkeypatch):
+    monkeypatch.setattr(problems, "MAX_BYTES", 2**20)
+    images, labels = medmnist(6, 0)
+    np.savez_compressed("set.npz", **{"train_images": images, "train_labels": labels} | arrays)
+    with pytest.raises(DataError, match=message):
+        load("set.npz")
+    assert not Path("unpickled").exists()
+
+
+def leaf(path, sizes, seed, width=256):
+    rng = np.random.default_rng(seed)
+    users = {
+        user: {
+            "x": (rng.integers(256, size=(n, width)) / 255).tolist(),
+            "y": [i % 3 for i in range(n)],
+        }
+        for user, n in sizes.items()
+    }
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    told = {"users": list(users), "num_samples": list(sizes.values()), "user_data": users}
+    Path(path).write_text(json.dumps(told))
+    return users
+
+
+def test_leafs_users_are_the_clients():
+    users = leaf("set/train/all_data_0_train_9.json", {"f10": 5, "f2": 7}, 0)
+    leaf("set/train/all_data_1_train_9.json", {"f3": 4, "nobody": 0}, 1)
+    leaf("set/test/all_data_0_test_9.json", {"f10": 2, "f2": 1}, 2)
+    task = load("set")
+    assert (task.data_schema.clients, task.data_schema.shape) == (("f2", "f3", "f10"), (1, 16, 16))
+    assert ([*map(len, task.data.members)], len(task.data.test)) == ([7, 4, 5], 3)
+    seen = sorted(np.reshape(contents(task)[0], (7, -1)).tolist())
+    np.testing.assert_allclose(seen, sorted(users["f2"]["x"]), atol=1e-6)
+    leaf("vectors.json", {"a": 20, "b": 30}, 3, width=60)
+    assert load("vectors.json").data_schema.shape == (60,)
+    assert len(load("vectors.json", partition="iid", num_clients=7).data.members) == 7

@@ -260,7 +260,7 @@ def test_weights_of_an_earlier_run_meet_its_columns_scaling_and_classes():
     assert distance(ends[0].state_dict, second.state_dict) > 0.01
     assert len(simulate(resume=ends[0].folder, rounds=3).history) == 3
     write("fourth.csv", [["length", "width", "label"], *rows[1:]])
-    with pytest.raises(DataError, match="trained on a column 'mass'"):
+    with pytest.raises(DataError, match=r"fourth\.csv has no column 'mass'"):
         quick(None, dataset="fourth.csv", **settings)
 
 

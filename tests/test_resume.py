@@ -77,7 +77,9 @@ def test_a_run_of_format_1_resumes(cli):
     before = RunFolder(Path("old")).history()
     assert cli("resume", "old", "--rounds", 4)[0] == 0
     assert cli("run", "old/config.toml", "--out", "new")[0] == 0
-    assert RunFolder(Path("old")).history()[:2] == [row | {"seconds": ANY} for row in before]
+    assert RunFolder(Path("old")).history()[:2] == [
+        row | {"seconds": ANY, "auroc": None} for row in before
+    ]
     assert not Path("old/run.log").exists()  # no client lost its state
     assert distance(torch.load("old/model.pt"), torch.load("new/model.pt")) < 1e-5
 

@@ -13,12 +13,12 @@ from torch.utils.data import Dataset, TensorDataset
 
 from fedbloom import Task, simulate
 from fedbloom.data import builtin
-from fedbloom.data.examples import Schema
+from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, DivergedError, RunFolderError
 from fedbloom.models import named
 from fedbloom.runs.folder import RunFolder
 from fedbloom.settings import DEFAULTS, Settings
-from fedbloom.tasks.classification import Classification
+from fedbloom.tasks.supervised import Supervised
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +184,7 @@ def test_stragglers_take_fewer_steps():
 
 
 def test_feature_noise_rises_with_the_client():
-    noisy, clean = (Classification.load(Settings.parse({"feature-noise": s})) for s in (0.5, 0))
+    noisy, clean = (Supervised.load(Settings.parse({"feature-noise": s})) for s in (0.5, 0))
     for client in (0, 4):
         rows = torch.arange(len(clean.train_data(client)))
         noise = noisy.train_data(client).fetch(rows)[0] - clean.train_data(client).fetch(rows)[0]

@@ -8,14 +8,25 @@ import stat
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tomli_w
 import torch
 from federations import Blobs, blobs, distance
 from PIL import Image
-from samples import POOLED, SITE_KINDS, image_folder, site_tables, table_rows, write
+from samples import (
+    POOLED,
+    SITE_KINDS,
+    hospitals,
+    image_folder,
+    scans,
+    site_tables,
+    table,
+    table_rows,
+    write,
+)
 
-from fedbloom import simulate
+from fedbloom import predict, simulate
 from fedbloom.config import anchored, read_toml, to_toml
 from fedbloom.deploy import keys
 from fedbloom.deploy.kit import ServerFile, SiteFile
@@ -24,8 +35,7 @@ from fedbloom.errors import DataError, QuorumError
 from fedbloom.method import method_for
 from fedbloom.node.app import app
 from fedbloom.runs.folder import RunFolder
-from fedbloom.server import rounds, sites
-from fedbloom.tasks import consensus
+from fedbloom.server import preparation, rounds, sites
 
 
 class Recorded(LocalGrid):
@@ -45,14 +55,15 @@ def init(cli):
     return make
 
 
-def deploy(listener=lambda _: None, offline=(), **changes):
+def deploy(listener=lambda _: None, offline=(), folder=None, **changes):
     """Runs the kit in ./kit, and returns the model and every reply that the server got."""
     home = Path("kit/server").absolute()
     server = ServerFile.read(home)
     settings = server.settings(anchored(read_toml(home / "config.toml") | changes, home))
     settings = method_for(settings).settings
-    folder = RunFolder.create(settings, home)
-    folder.write("config.toml", to_toml(settings, folder.path))
+    if not folder:
+        folder = RunFolder.create(settings, home)
+        folder.write("config.toml", to_toml(settings.replace(out=""), folder.path))
     grid = Recorded(app, len(server.sites))
     grid.replies, nodes = [], dict(zip(server.sites, grid.contexts, strict=True))
     for name, node in nodes.items():
@@ -76,9 +87,71 @@ def test_sites_agree_on_classes_and_scaling_and_train_like_their_simulation(init
     assert distance(model, simulated.state_dict) < 1e-6
     unmasked = {name for reply in replies for name in reply.content.array_records.get("arrays", ())}
     assert bool(unmasked & {"moments", "update", "control"}) == (not options)
-    assert len(replies) == 3 * (
-        2 + (4 if options else 1) * (1 + 3) + 1
-    )  # start, rounds, evaluation
+    # The start with two passes for the scaling, the rounds, and the evaluation with its ranks.
+    assert len(replies) == 3 * (2 + (4 if options else 1) * (2 + 3) + 1 + 4 * bool(options))
+    assert ("ranks" in unmasked) == (not options)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("label", [{}, {"label_column": "Chol", "label_kind": "number"}])
+def test_raw_exports_train_at_their_sites_like_their_folder(init, label, masked):
+    options = [word for k, v in label.items() for word in (f"--{k.replace('_', '-')}", v)]
+    init(*options, *["--secure-aggregation"] * masked, sites=hospitals())
+    model, replies = deploy(out=str(Path("run").absolute()))
+    simulated = simulate(
+        dataset="hospitals", rounds=3, fraction_evaluate=1, test_fraction=0, **label
+    )
+    assert distance(model, simulated.state_dict) < 1e-6
+    last, metric = RunFolder(Path("run")).history()[-1], "client-r2" if label else "client-auroc"
+    assert last[metric] == pytest.approx(simulated.history[-1][metric], abs=1e-5)
+    assert "severe" in str(replies)
+    assert not re.search(r"rare kind|H\d-\d", str(replies))
+    here, there = (predict(run, "hospitals/west.xlsx") for run in ("run", simulated.folder))
+    assert here.labels == (pytest.approx(there.labels, abs=1e-3) if label else there.labels)
+
+
+def test_the_server_cannot_make_a_feature_of_an_identifier(init, monkeypatch):
+    init(sites=hospitals())
+    agree = sites.agree
+    for forged in ({"features": ("Patient ID",)}, {"format": 1}):
+        monkeypatch.setattr(sites, "agree", lambda *a, forged=forged: agree(*a).but(**forged))
+        with pytest.raises(DataError, match=r"north: The (server names other|run is of an older)"):
+            deploy()
+
+
+def test_a_site_can_say_what_its_own_columns_hold(init):
+    for name, seed in (("a", 0), ("b", 1)):
+        days = [f"0{1 + i % 3}/0{1 + seed}/2024" for i in range(30)]
+        table(f"{name}.csv", **{"first seen": days}, label=[i % 2 for i in range(30)])
+    init(sites="a=a.csv,b=b.csv")
+    with pytest.raises(DataError, match="a: DataError"):
+        deploy()
+    for file in Path("kit").glob("*/site.toml"):
+        own = {"settings": {"column-kinds": {"first seen": "day-first"}}}
+        file.write_text(tomli_w.dumps(read_toml(file) | own))
+    deploy(out=str(Path("run").absolute()))
+    days = 365.25 * json.loads(Path("run/data.json").read_text())["mean"][0]
+    assert days == pytest.approx(4 * 365 + 1 + 31 / 2 + 1, abs=0.5)
+
+
+def test_sites_agree_on_the_range_of_their_scans(init):
+    scans("a", 0, 1000, np.uint16)
+    scans("b", 300, 4000, np.uint16, seed=1)
+    init(sites="a=a,b=b")
+    deploy(out=str(Path("run").absolute()))
+    assert json.loads(Path("run/data.json").read_text())["levels"] == [0, 4096]
+
+
+def test_a_deployment_of_release_0_1_goes_on_with_its_preparation(init):
+    shutil.copytree(Path(__file__).parent / "fixtures/format-1-data", ".", dirs_exist_ok=True)
+    init("--model", "logistic", "--algorithm", "scaffold", sites="a=a.csv,b=b.csv")
+    for name in "ab":
+        shutil.move(f"state-{name}", f"kit/{name}/state")
+    folder = RunFolder(Path("sites").absolute())
+    agreement = sites.agreed(folder)
+    preparation.reopen(folder, {"rounds": 2}, lambda s, _: agreement.experiment(s))
+    model, _ = deploy(folder=folder)
+    assert distance(model, torch.load("sites-after-2.pt")) < 1e-6
 
 
 def test_sites_with_images_agree_on_one_shape(init):
@@ -122,7 +195,7 @@ def test_an_exceptions_text_stays_at_its_site(init):
 
 def test_faults_in_a_sites_file_stay_there_and_check_explains_them(init, cli):
     init("--port", 1)
-    write("west.csv", [["length", "mass", "label"], ["Jane Doe", "1", "cat"]])
+    write("west.csv", [["length", "mass", "label"], ["Jane Doe", "1", "cat"], *table_rows()])
     with pytest.raises(DataError, match="west: DataError; the site's own log") as caught:
         deploy()
     assert "Jane" not in str(caught.value)
@@ -161,6 +234,9 @@ def with_names(init, *options):
         {"classes": ""},
         {"encoding": "utf-16"},
         {"decimal": ","},
+        {"group-column": "born"},
+        {"column-kinds": "name = 'category'"},
+        {"label-kind": "class"},
         {"task": "test_sites:AtSites", "ignore-columns": "", "classes": ""},
     ],
 )
@@ -180,8 +256,8 @@ def test_the_server_cannot_choose_what_a_site_reads(init, changes):
 )
 def test_nor_can_it_through_the_agreed_schema(init, forged, monkeypatch):
     with_names(init, "--classes", "bird,cat,dog")
-    agree = consensus.agree
-    monkeypatch.setattr(consensus, "agree", lambda *args: agree(*args).but(**forged))
+    agree = sites.agree
+    monkeypatch.setattr(sites, "agree", lambda *args: agree(*args).but(**forged))
     with pytest.raises(DataError, match="a: The server names other"):
         deploy()
 
@@ -317,10 +393,12 @@ def test_an_agreement_of_release_0_1_gets_the_input_that_its_model_had(init):
     assert sites.agreed(RunFolder(path.parent)).data.shape == (3, 17, 17)
 
 
-def test_a_column_that_the_run_of_the_weights_lacked_is_named(init):
+def test_a_column_that_the_run_of_the_weights_lacked_is_left_out_and_named(init):
     rows = [["mass", "label"], *(row[1:] for row in table_rows(seed=9))]
     weights = simulate(dataset=write("first.csv", rows), rounds=1).folder / "model.pt"
     init("--weights", weights)
     give_each_site(Path(shutil.copy(weights, "handed-over.pt")).absolute())
-    with pytest.raises(DataError, match=r"no column 'length'.*ignore-columns"):
-        deploy()
+    events = []
+    model, _ = deploy(events.append)
+    assert model["1.weight"].shape[1] == 1
+    assert "Left out: length (unknown to the weights)." in events[0]["account"]

@@ -1,10 +1,14 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
-from samples import KINDS, contents, load, table_rows, write
+from samples import KINDS, contents, load, table_rows, workbook, write
 
-from fedbloom.data import labels, numbers, sheets
+from fedbloom.data import labels, numbers, problems
 from fedbloom.errors import DataError, SettingsError
 
 HEADER, ROWS = ["length", "mass", "label"], table_rows()
@@ -32,6 +36,27 @@ SAVED = {
     "title": {"rows": [["Animals; weighed in May", "", ""], ["sep=", ""], [""], HEADER, *ROWS]},
     "empty rows": {"rows": [HEADER, [""], *ROWS[:9], ["", "", ""], *ROWS[9:], [""]]},
     "trailing separators": {"newline": ",\n"},
+    "a separator after each row but the header": {"rows": [HEADER, *([*r, ""] for r in ROWS)]},
+    "quotes after spaces": {
+        "rows": [[f'"{c}"' for c in r] for r in [HEADER, *ROWS]],
+        "separator": ", ",
+    },
+    "spaces": {"separator": "  "},
+    "units": {"rows": [HEADER, *([f"{a} cm", f"${b}", c] for a, b, c in ROWS)]},
+    "units below the header": {"rows": [HEADER, ["cm", "g", ""], *ROWS]},
+    "totals": {
+        "rows": [
+            ["no.", *HEADER],
+            *([str(i), *r] for i, r in enumerate(ROWS)),
+            ["Total", "9", "9", "60"],
+        ]
+    },
+    "notes over several lines": {
+        "rows": [
+            [*HEADER, "note"],
+            *([*r, f'"seen {i} times,\nand well fed"'] for i, r in enumerate(ROWS)),
+        ]
+    },
     "label first": {"rows": [[c, a, b] for a, b, c in [HEADER, *ROWS]]},
     "numbers as labels": {"rows": renamed("2.0", "9", "10")},
     "Western Excel": {"rows": renamed("bête", "café", "Größe"), "encoding": "cp1252"},
@@ -51,7 +76,11 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(how):
         (("bête", "café", "Größe"), "cp1252", ""),
         (("汽车", "猫", "飞机"), "gbk", ""),
         (("é", "кот", "猫"), "utf-8", ""),
-        (("кот", "пёс", "чиж"), "cp1251", "windows-1251"),
+        (("кот", "пёс", "чиж"), "cp1251", ""),
+        (("kočka", "kůň", "pes"), "cp1250", ""),
+        (("いぬ", "ねこ", "健康"), "shift_jis", ""),
+        (("Größe", "Zürich", "é"), "cp850", "cp850"),
+        (("é", "кот", "猫"), "utf-16", "cp850"),
     ],
 )
 def test_labels_keep_their_letters(names, encoding, setting):
@@ -86,7 +115,7 @@ def test_the_natural_partition_makes_a_client_of_each_site():
         ("length", "mass"),
     )
     assert [sorted(set(held.tolist())) for held in task.survey_data().labels] == [[1, 2], [0]]
-    write("test.csv", [HEADER, *ROWS[:3]])  # it needs no site column
+    write("test.csv", [HEADER, *table_rows(3, seed=1)])  # it needs no site column
     apart = load("t.csv", partition="natural", client_column="site", test_data="test.csv")
     assert len(apart.test_data()) == 3
     with pytest.raises(SettingsError, match="the partition makes 2"):
@@ -94,22 +123,17 @@ def test_the_natural_partition_makes_a_client_of_each_site():
 
 
 def test_several_faults_are_reported_with_file_line_and_cause():
-    bad = [["1", "2", ""], ["tall", "2", "cat"], ["1", "", "cat"], ["1", "2", "Cat"]]
-    write(
-        "t.csv",
-        [["Title"], HEADER, *ROWS[:3], [""], *bad, ["1", "2", "cat", "3"], ["1", "nan", "NA"]],
-    )
+    bad = [["1", "2", '"cat\ncat"'], ["tall", "2", "cat"], ["1", "2O", "cat"], ["1", "2", "Cat"]]
+    write("t.csv", [["Title"], HEADER, *ROWS[:3], [""], *bad, ["1", "2", "cat", "3"], *ROWS[3:]])
     write("test.csv", [HEADER, ["1", "2", "fish"]])
     with pytest.raises(DataError) as caught:
         load("t.csv", test_data="test.csv")
     for fault in [
-        "t.csv, line 7: the label is empty",
-        "t.csv, line 8: column 'length' holds 'tall'",
-        "t.csv, line 9: column 'mass' is empty",
-        "t.csv, line 10: the label 'Cat' is spelt 'cat' elsewhere",
-        "t.csv, line 11: it has more cells",
-        "t.csv, line 12: column 'mass' holds 'nan'",
-        "t.csv, line 12: the label 'NA' looks missing",
+        "t.csv, line 7: the label runs over several lines",
+        "t.csv, line 9: column 'length' holds 'tall'",
+        "t.csv, line 10: column 'mass' holds '2O'",
+        "t.csv, line 11: the label 'Cat' is spelt 'cat' elsewhere",
+        "t.csv, line 12: it has more cells",
         "test.csv, line 2: the label 'fish' is not in the training data",
     ]:
         assert fault in str(caught.value)
@@ -126,12 +150,18 @@ def test_several_faults_are_reported_with_file_line_and_cause():
         ("a,kind\n1,x\n", "label-column.*'a', 'kind'"),
         ("".join(f"c{i}," for i in range(30)) + "kind\n", r"'c5', \.\.\., 'c25'.*'kind'"),
         ("a,label,class\n1,x,2\n", "both 'label' and 'class'"),
-        ("a,a,label\n1,2,x\n", "2 columns named 'a'"),
+        ("a,a,label\n1,2,x\n", "two columns named 'a'"),
         ("a;label\n1.234;x\n2.500;y\n", "line 2: '1.234' may have a decimal mark"),
         ("a;label\n1,5;x\n2.5;y\n", "line 3: column 'a' holds '2.5'"),
         ('a,label\n1,x\n2,"y\n3,x\n', "line 3: .*quote left open"),
         ("a,label\n1,x\n2,x\n", "only the class 'x'"),
-        ("a,label\n" + "".join(f"1,0.{i}1\n" for i in range(50)), "For regression"),
+        ("a,label\n" + "".join(f"1,x{i}\n" for i in range(50)), "these are not classes"),
+        ("a,category,y\n1,2,0\n2,1,1\n", "both 'category' and 'y'"),
+        ("a,label\n1,0\n2,1\n3,0\n4,l\n", "line 5: column 'label' holds 'l'"),
+        ("a,label\n1,\n2,NA\n", "no row with a label"),
+        ("a,,label\n1,2,x\n", "a column without a name"),
+        ("id,label\n1,x\n2,y\n", r"nor of features. Left out: 'id' \(identifier\)"),
+        ("a,label\n1,x\n1e300,y\n", "line 3: column 'a' holds '1e300', which is too large"),
         ("PK\x03\x04\0\0", "Save it as CSV"),
     ],
 )
@@ -148,6 +178,7 @@ def test_settings_settle_what_is_ambiguous():
         "ignore_columns": "who",
         "classes": "NA, EU",
         "decimal": ",",
+        "feature_scaling": "none",
     }
     task = load("t.csv", num_clients=1, **settings)
     assert (task.data.train.inputs.tolist(), task.classes) == ([[1234], [2500]], ("NA", "EU"))
@@ -155,8 +186,8 @@ def test_settings_settle_what_is_ambiguous():
 
 def test_a_file_past_the_limit_is_refused_unread():
     with Path("t.csv").open("wb") as file:
-        file.truncate(sheets.MAX_BYTES + 1)
-    with pytest.raises(DataError, match="the limit for a CSV"):
+        file.truncate(problems.MAX_BYTES + 1)
+    with pytest.raises(DataError, match="the limit for one file"):
         load("t.csv")
 
 
@@ -170,7 +201,8 @@ def test_a_file_past_the_limit_is_refused_unread():
     ],
 )
 def test_numbers(text, mark, value):
-    assert numbers.parse(text, mark) == value
+    (found,) = numbers.parse(pa.array([text]), mark)
+    assert np.isnan(found) if value is None else found == value
 
 
 def test_classes_are_sorted_by_value_then_by_name():
@@ -182,3 +214,82 @@ def test_classes_are_sorted_by_value_then_by_name():
         "B2",
         "b10",
     )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251"])
+def test_letters_are_known_where_they_come_only_after_many_numbers(encoding):
+    rows = [[f"{i / 7:.12f}", "1.5", "a"] for i in range(20_000)] + [["1", "2", "собака"]] * 2
+    assert load(write("t.csv", [HEADER, *rows], encoding=encoding)).classes == ("a", "собака")
+
+
+@pytest.mark.parametrize(
+    ("where", "order", "options"),
+    [
+        ("last", [0, 1, 2], {}),
+        ("3", [0, 1, 2], {"newline": ",\r\n"}),
+        ("first", [2, 0, 1], {"separator": "\t"}),
+        (1, [2, 0, 1], {"separator": ", "}),
+        ("2", [0, 2, 1], {"separator": ";", "rows": COMMAS}),
+    ],
+)
+@pytest.mark.parametrize("header", [False, True])
+def test_a_label_can_be_named_by_its_place(where, order, options, header):
+    options = dict(options)
+    rows = [[a, b, str(KINDS.index(c) + 1)] for a, b, c in options.pop("rows", ROWS)]
+    rows = [[row[i] for i in order] for row in [["a", "b", "c"]] * header + rows]
+    task = load(write("t.csv", rows, **options), label_column=where)
+    assert contents(task) == contents(load(write("clean.csv", [HEADER, *ROWS])))
+
+
+def test_a_workbook_and_parquet_read_like_the_csv():
+    clean = contents(load(write("clean.csv", [HEADER, *ROWS])))
+    typed = [[float(a), float(b), c] for a, b, c in ROWS]
+    sheets = {"About": [["label", "the animal"]], "Data": [["Animals"], [], HEADER, *typed]}
+    assert contents(load(workbook("t.xlsx", sheets))) == clean
+    assert contents(load("t.xlsx", decimal=",")) == clean  # as set for the CSVs beside it
+    assert contents(load(workbook("text.xlsx", {"S": [HEADER, *COMMAS]}))) == clean
+    assert contents(load(workbook("bare.xlsx", {"S": typed}), label_column="last")) == clean
+    table = pa.table(dict(zip(HEADER, zip(*typed, strict=True), strict=True)))
+    table = table.set_column(2, "label", table["label"].dictionary_encode())
+    pyarrow.parquet.write_table(table.append_column("tags", [[[1]] * 60]), "t.parquet")
+    assert contents(load("t.parquet", decimal=",")) == clean
+
+
+def test_a_merged_cell_holds_for_all_its_rows():
+    rows = [["patient", *HEADER], *([f"p{i // 3}", *row] for i, row in enumerate(ROWS))]
+    merged = [(first, 0, first + 2, 0, rows[first][0]) for first in range(1, 61, 3)]
+    assert contents(load(workbook("t.xlsx", {"S": rows}, merged))) == contents(
+        load(write("t.csv", rows))
+    )
+
+
+def test_faults_of_a_workbook_are_named():
+    with pytest.raises(DataError, match=r"t\.xlsx, row 4: column 'mass' holds 'heavy'"):
+        load(workbook("t.xlsx", {"S": [[], HEADER, ROWS[0], ["1", "heavy", "cat"], *ROWS]}))
+    with pytest.raises(DataError, match="a table in both '2025' and '2026'"):
+        load(workbook("t.xlsx", {"2025": [HEADER, *ROWS], "2026": [HEADER, *ROWS[:9]]}))
+    with pytest.raises(DataError, match="is not an Excel workbook"):
+        load(write("t.xlsx", [HEADER, *ROWS]))
+    with pytest.raises(DataError, match="is not a Parquet file"):
+        load(write("t.parquet", [HEADER, *ROWS]))
+
+
+def test_the_limit_is_on_the_unpacked_size(monkeypatch):
+    monkeypatch.setattr(problems, "MAX_BYTES", 50_000)
+    long = [[f"{i}" + "x" * 10_000, "a"] for i in range(9)]
+    workbook("long.xlsx", {"S": [["a", "label"], *long]})
+    workbook("far.xlsx", {"S": [["a", "label"], *[[]] * 2000, [1]]})
+    pyarrow.parquet.write_table(
+        pa.table({"a": ["x" * 1000] * 100, "label": [0] * 100}), "t.parquet"
+    )
+    for name in ("long.xlsx", "far.xlsx", "t.parquet"):
+        assert Path(name).stat().st_size < 10_000
+        with pytest.raises(DataError, match=r"unpacks to .* the limit for one file is 50,000"):
+            load(name)
+
+
+def test_the_libraries_for_tables_load_only_for_a_table():
+    code = "import sys, fedbloom; fedbloom.simulate(rounds=1, kernels=False); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "fedbloom.data.own" in loaded
+    assert not {"pyarrow", "chardet", "python_calamine"} & set(loaded)

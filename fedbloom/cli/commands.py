@@ -9,8 +9,8 @@ from typing import Any
 import fedbloom
 from fedbloom.cli import deploy, options
 from fedbloom.config import read_toml
-from fedbloom.errors import SettingsError
-from fedbloom.settings import Settings, by_name
+from fedbloom.errors import SettingsError, legible
+from fedbloom.settings import DEFAULTS, FOR_NEW_DATA, Settings, by_name
 
 
 def parser() -> argparse.ArgumentParser:
@@ -78,11 +78,14 @@ def _add_for_results(commands: options.Commands) -> None:
     plot.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="Runs or comparisons.")
     plot.add_argument("--out", type=Path, default=Path("overlay.png"), metavar="FILE")
 
-    predict = commands.add("predict", _predict, "Classify new data.", "DIR DATA [options]")
+    predict = commands.add(
+        "predict", _predict, "Use a run's model on new data.", "DIR DATA [options]"
+    )
     predict.add_argument("folder", type=Path, metavar="DIR", help="A finished run's folder.")
-    predict.add_argument("data", type=Path, metavar="DATA", help="A CSV, a folder or an image.")
+    predict.add_argument("data", type=Path, metavar="DATA", help="A table, a folder or an image.")
     predict.add_argument("--best", action="store_true", help="Use best.pt, not model.pt.")
     predict.add_argument("--out", type=Path, metavar="FILE", help="A new CSV; else it is printed.")
+    options.add_settings(predict, without=tuple(DEFAULTS.keys() - FOR_NEW_DATA))
 
 
 def _compare(args: argparse.Namespace) -> None:
@@ -131,14 +134,17 @@ def _predict(args: argparse.Namespace) -> None:
 
     if args.out and args.out.exists():
         raise SettingsError(f"{args.out} exists already. Choose another --out.")
-    found = predict(args.folder, args.data, "best.pt" if args.best else "model.pt")
-    sure = [f"{value:.4f}" for value in found.probabilities.max(1)]
-    rows = [("input", "label", "probability"), *zip(found.inputs, found.labels, sure, strict=True)]
+    file = "best.pt" if args.best else "model.pt"
+    reading = {name: value for name, value in vars(args).items() if name in FOR_NEW_DATA}
+    found = predict(args.folder, args.data, file, **reading)
+    for note in found.notes:
+        print(f"Note: {legible(note)}.", file=sys.stderr)
+    rows = found.rows()
     if args.out:
         write_csv(args.out, rows)
         return
     try:
-        (text := csv_text(rows)).encode(sys.stdout.encoding)
+        (text := csv_text(rows, sys.stdout.isatty())).encode(sys.stdout.encoding)
     except UnicodeError:
         raise SettingsError(
             f"The labels cannot be printed in {sys.stdout.encoding}: use --out."

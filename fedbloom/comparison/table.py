@@ -5,9 +5,12 @@ import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from fedbloom.runs.folder import Row
+from fedbloom.runs.folder import Row, title
+
+_FURTHER = {"accuracy": ("auroc",), "rmse": ("mae", "r2"), "loss": ()}
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Table:
     rows: list[dict[str, Any]]
-    metric: str  # "accuracy", or "loss" where there is none
+    metric: str  # the first of "accuracy", "rmse" and "loss" that the runs have
     target: float | None
 
     @classmethod
@@ -36,7 +39,8 @@ class Table:
         bests = [max(found.values()) for run in sound if (found := run.values("accuracy"))]
         if bests and target is None:  # the highest that every run reached
             target = math.floor(min(bests) * 100) / 100
-        metric = "accuracy" if bests or not sound else "loss"
+        other = "rmse" if any(run.values("rmse") for run in sound) else "loss"
+        metric = "accuracy" if bests or not sound else other
         rows = [_row(name, runs, metric, target) for name, runs in groups.items()]
         return cls(rows, metric, target)
 
@@ -45,11 +49,15 @@ class Table:
         columns: dict[str, Callable[[Row], str]] = {
             "Run": lambda row: re.sub(r"([\\`*_|<\[\]$])", r"\\\1", row["run"]),
             "Seeds": _seeds,
-            f"Final {self.metric}": lambda row: _spread(row, f"final-{self.metric}", accuracy),
-            f"Best {self.metric}": lambda row: _spread(row, f"best-{self.metric}", accuracy),
         }
+        for when in ("final", "best"):
+            column = f"{when}-{self.metric}"
+            columns[title(f"{when.title()} {self.metric}")] = partial(_spread, column, accuracy)
+        for name in _FURTHER[self.metric]:
+            if any(row[name] is not None for row in self.rows):
+                columns[title(name)] = partial(_spread, name, False)
         if accuracy and self.target is not None:
-            columns["Macro-F1"] = lambda row: _spread(row, "macro-f1", True)
+            columns["Macro-F1"] = partial(_spread, "macro-f1", True)
             columns[f"Rounds to {self.target * 100:g}%"] = _rounds
         columns["MB sent"] = lambda row: _plain(row["bytes"] and row["bytes"] / 1e6)
         columns["Seconds"] = lambda row: _plain(row["seconds"])
@@ -66,18 +74,28 @@ def _row(name: str, runs: Sequence[Outcome], metric: str, target: float | None) 
     samples = {
         f"final-{metric}": [curve[max(curve)] for curve in curves],
         f"best-{metric}": [best(curve.values()) for curve in curves],
-        "macro-f1": [found[max(found)] for run in sound if (found := run.values("macro-f1"))],
+        "macro-f1": _finals(sound, "macro-f1"),
     }
     row: dict[str, Any] = {"run": name, "seeds": len(runs), "diverged": len(runs) - len(sound)}
-    for column, values in samples.items():
-        row[column] = _mean(values)
-        row[f"{column}-std"] = statistics.stdev(values) if len(values) > 1 else None
+    row |= _summed_up(samples)
     goal = target if metric == "accuracy" and target is not None else math.inf
     reached = [min(hits) for c in curves if (hits := [r for r, v in c.items() if v >= goal])]
     row |= {"target": target, "reached-target": len(reached), "rounds-to-target": _mean(reached)}
     for column in ("bytes", "seconds"):
         totals = [sum(r.get(column) or 0 for r in run.history) for run in sound]
         row[column] = _mean(totals) or None
+    return row | _summed_up({name: _finals(sound, name) for name in _FURTHER[metric]})
+
+
+def _finals(runs: Sequence[Outcome], metric: str) -> list[float]:
+    return [found[max(found)] for run in runs if (found := run.values(metric))]
+
+
+def _summed_up(samples: Mapping[str, Sequence[float]]) -> Row:
+    row: Row = {}
+    for column, values in samples.items():
+        row[column] = _mean(values)
+        row[f"{column}-std"] = statistics.stdev(values) if len(values) > 1 else None
     return row
 
 
@@ -89,7 +107,7 @@ def _seeds(row: Row) -> str:
     return f"{row['seeds']}" + f" ({row['diverged']} diverged)" * bool(row["diverged"])
 
 
-def _spread(row: Row, column: str, percent: bool) -> str:
+def _spread(column: str, percent: bool, row: Row) -> str:
     if row[column] is None:
         return "diverged" if row["diverged"] == row["seeds"] else ""
     values = [value for value in (row[column], row[f"{column}-std"]) if value is not None]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from fedbloom.data.examples import Data, Examples, Schema
+from fedbloom.data.examples import Data, Examples
+from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, explained
 
 _IDX = "the four unpacked *-ubyte files"

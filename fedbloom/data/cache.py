@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import shutil
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -17,10 +18,14 @@ from fedbloom.core.wire import Vector
 from fedbloom.data import pixels
 from fedbloom.data.examples import checksum
 from fedbloom.data.framing import Framing
-from fedbloom.data.listing import Images, Listing, Problems
+from fedbloom.data.listing import Images, Listing, Picture
+from fedbloom.data.problems import Problems
 from fedbloom.errors import DataError
 
-_DECODER = 1  # raise this when `pixels.decode` changes what it gives
+T = TypeVar("T")
+_DECODER = 2  # raise this when `pixels.decode` changes what it gives
+OUT_OF_RANGE = "its values are outside 0 to 65535, or as floats 0 to 1, and no range is fitted."
+_FACTS = np.dtype([("sum", np.uint32), ("extremes", np.float32, 2), ("clipped", bool)])
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,11 @@ class Size:
     side: int = 0
     largest: int = 64
     framing: Framing | None = field(default=None, repr=False)
+    levels: tuple[float, ...] = ()  # and `old`: as for `pixels.decode`
+    old: bool = False
+
+    def decode(self, picture: Picture, shape: tuple[int, ...]) -> pixels.Pixels:
+        return pixels.decode(picture, shape, self.framing, self.levels, self.old)
 
     def suiting(self, found: list[tuple[int, int, int]]) -> tuple[int, ...]:
         channels, sides = max(shape[0] for shape in found), {shape[1:] for shape in found}
@@ -43,58 +53,107 @@ class Size:
         return channels, side, side
 
 
-def decoded(
-    listing: Listing, size: Size, folder: Path, problems: Problems
-) -> tuple[Vector, Vector]:
-    """The images as (n, channels, height, width) bytes, and a checksum of each."""
+class Decoded(NamedTuple):
+    pixels: Vector  # (n, channels, height, width), in 16 bits if any image is deep
+    sums: Vector  # a checksum of each
+    extremes: Vector
+    clipped: Vector
+
+
+def decoded(listing: Listing, size: Size, folder: Path, problems: Problems) -> Decoded:
     images = listing.inputs
     assert isinstance(images, Images)
     key = listing.source, size, *(size.framing or ())
     name = hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
     path = folder / f"{name}-{_DECODER}-{images.stamp[:24]}.npy"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
-    with FileLock(folder / f"{name}.lock"):
-        with contextlib.suppress(OSError, ValueError, EOFError):  # absent or damaged
-            return _open(path)
-        for stale in folder.glob(f"{name}-*"):
-            with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped
-                stale.unlink()
-        draft = path.with_suffix(".part")
-        try:
-            np.save(path.with_suffix(".sums.npy"), _write(draft, listing, images, size, problems))
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        return _open(path)
+    if found := _open(path):  # the folder may be read-only
+        return found
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
+        with FileLock(folder / f"{name}.lock"):
+            if not (found := _open(path)):
+                _renew(path, name, lambda draft: _write(draft, listing, size, problems))
+    except OSError as error:
+        raise DataError(
+            f"Cannot keep the decoded images in {folder}: {error.strerror}. Set another data-dir."
+        ) from error
+    if not (found := found or _open(path)):
+        raise DataError(f"{path} does not hold what was written. Set another data-dir.")
+    return found
 
 
-def _open(path: Path) -> tuple[Vector, Vector]:
-    return np.asarray(np.load(path, mmap_mode="r")), np.load(path.with_suffix(".sums.npy"))
+def reading(
+    listing: Listing, index: int, read: Callable[[Picture], T], problems: Problems
+) -> T | None:
+    """Apply `read` to one of the listing's images, and note it if that fails."""
+    assert isinstance(listing.inputs, Images)
+    try:
+        picture = listing.inputs.open(index)
+        with contextlib.nullcontext() if isinstance(picture, np.ndarray) else picture:
+            return read(picture)
+    except Exception as error:  # noqa: BLE001 - decoders fail in many ways
+        place, name = listing.places[index], listing.inputs.names[index]
+        image = "the image" if name == place else f"the image {name!r}"
+        problems.add(place, f"{image} cannot be read: {getattr(error, 'strerror', None) or error}.")
+        return None
 
 
-def _write(path: Path, listing: Listing, images: Images, size: Size, problems: Problems) -> Vector:
-    count, known = len(images.names), len(problems.found)
-    found = {i: s for i in range(count) if (s := problems.reading(listing, i, pixels.measure))}
+def _open(path: Path) -> Decoded | None:
+    """Nothing if it is absent or damaged."""
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        images, facts = np.asarray(np.load(path, mmap_mode="r")), np.load(_beside(path))
+        if np.array_equal([*map(checksum, images)], facts["sum"]):
+            return Decoded(images, facts["sum"], facts["extremes"], facts["clipped"])
+    return None
+
+
+def _beside(path: Path) -> Path:
+    return path.with_suffix(".sums.npy")
+
+
+def _renew(path: Path, name: str, write: Callable[[Path], Vector]) -> None:
+    for stale in path.parent.glob(f"{name}-*"):
+        with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped
+            stale.unlink()
+    draft = path.with_suffix(".part")
+    try:
+        np.save(_beside(path), write(draft))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write(path: Path, listing: Listing, size: Size, problems: Problems) -> Vector:
+    count, known = len(listing), len(problems.found)
+    found = {i: m for i in range(count) if (m := reading(listing, i, pixels.measure, problems))}
     if not found:
         problems.stop()
-    shape = size.suiting(list(found.values()))
-    if (needed := count * int(np.prod(shape))) > shutil.disk_usage(path.parent).free:
+    shape = size.suiting([measures.shape for measures in found.values()])
+    kind = np.dtype("<u2" if any(m.deep for m in found.values()) and not size.old else "u1")
+    if (needed := count * int(np.prod(shape)) * kind.itemsize) > shutil.disk_usage(
+        path.parent
+    ).free:
         raise DataError(
             f"The decoded images need {needed:,} bytes in {path.parent}, which has less room. "
             "Set a smaller image-size or another data-dir."
         )
-    sums = np.zeros(count, np.uint32)
+    facts = np.zeros(count, _FACTS)
     with path.open("wb") as out:  # in sequence, so that memory does not grow with the set
-        header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)}
+        header = {"descr": kind.str, "fortran_order": False, "shape": (count, *shape)}
         np.lib.format.write_array_header_1_0(out, header)
         for i in _with_progress(list(found), f"Decoding {count:,} images"):
-            image = problems.reading(listing, i, lambda f: pixels.decode(f, shape, size.framing))
-            if image is not None:
-                sums[i] = checksum(image)
-                out.write(image.tobytes())
+            if image := reading(listing, i, lambda picture: size.decode(picture, shape), problems):
+                values = image.values if image.values.dtype == kind else widened(image.values)
+                facts[i] = checksum(values), image.extremes, image.clipped
+                out.write(values.tobytes())
     if len(problems.found) > known:
         problems.stop()
-    return sums
+    return facts
+
+
+def widened(values: Vector) -> Vector:
+    """In 16 bits, with white still white."""
+    return values.astype(np.uint16) * np.uint16(257) if values.dtype == np.uint8 else values
 
 
 def _with_progress(items: list[int], text: str) -> Iterable[int]:

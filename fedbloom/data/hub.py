@@ -3,6 +3,9 @@
 import copy
 import importlib
 import io
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,9 +13,9 @@ import numpy as np
 
 from fedbloom import references
 from fedbloom.core.wire import Vector
-from fedbloom.data import columns, folders
-from fedbloom.data.examples import Data
-from fedbloom.data.listing import Images, Listing, Problems
+from fedbloom.data import folders
+from fedbloom.data.columns import find_all
+from fedbloom.data.listing import Images, Listing, Read, Reading
 from fedbloom.errors import DataError, SettingsError, explained
 from fedbloom.settings import Settings
 
@@ -22,7 +25,7 @@ def _import(module: str) -> Any:
         return importlib.import_module(module)
 
 
-def read(name: str, settings: Settings, problems: Problems) -> tuple[Listing, Listing | None]:
+def splits(name: str) -> tuple[Read, Read | None]:
     """`name` is a data set on the hub, or a folder. Returns its train and test splits."""
     datasets = _import("datasets")
     saved = any(Path(name, file).exists() for file in ("dataset_dict.json", "state.json"))
@@ -31,52 +34,47 @@ def read(name: str, settings: Settings, problems: Problems) -> tuple[Listing, Li
     found = found if isinstance(found, dict) else {"train": found}
     if "train" not in found:
         raise DataError(f"hf:{name} has no split 'train', only {', '.join(found)}.")
-    train = _listing(found["train"], f"hf:{name}, train", settings, None, problems)
-    for split in ("test", "validation"):
-        if split in found:
-            where = f"hf:{name}, {split}"
-            return train, _listing(found[split], where, settings, train.features, problems)
-    return train, None
+    read = {split: partial(_listing, found[split], f"hf:{name}, {split}") for split in found}
+    tests = [split for split in ("test", "validation") if split in found]
+    tests = [split for split in tests if not _withheld(found[split], found["train"])]
+    return read["train"], read[tests[0]] if tests else None
 
 
-def _listing(
-    split: Any,
-    source: str,
-    settings: Settings,
-    features: tuple[str, ...] | None,
-    problems: Problems,
-) -> Listing:
-    datasets, names = _import("datasets"), split.column_names
-    pictures = [name for name in names if isinstance(split.features[name], datasets.Image)]
-    if len(pictures) == 1 and not settings.path_column:
-        settings = settings.replace(path_column=pictures[0])
-    where = columns.assign(names, settings, source, features)
-    if where.label is None:
-        raise DataError(f"{source} has the columns {names}. Set label-column to one of them.")
-    places = [f"{source} row {i}" for i in range(len(split))]
-
-    def texts(column: int) -> list[str]:
-        named = dict(enumerate(getattr(split.features[names[column]], "names", ())))
-        return ["" if v is None else str(named.get(v, v)) for v in split[names[column]][:]]
-
-    inputs: Images | Vector
-    if where.path is None:
-        inputs = np.zeros((len(split), len(where.features)))
-        for j, name in enumerate(names[i] for i in where.features):
-            try:
-                inputs[:, j] = split[name][:]
-            except (ValueError, TypeError):
-                problems.add(source, f"column {name!r} is not numbers. Name it in ignore-columns.")
-        for i, j in np.argwhere(~np.isfinite(inputs)):
-            problems.add(places[i], f"column {names[where.features[j]]!r} is empty or not finite.")
-    else:
-        inputs = _images(split, names[where.path], places)
-    owners = None if where.client is None else texts(where.client)
-    used = features or tuple(names[i] for i in where.features)
-    return Listing(source, places, texts(where.label), inputs, used, owners)
+def _withheld(split: Any, train: Any) -> bool:
+    """A benchmark keeps its test labels to itself, and writes -1 for each."""
+    whole = [n for n, kind in split.features.items() if "int" in str(getattr(kind, "dtype", ""))]
+    first = [name for name in whole if len(split) and split[name][0] == -1]
+    return any(split.unique(n) == [-1] and train.unique(n) != [-1] for n in first)
 
 
-def _images(split: Any, column: str, places: list[str]) -> Images:
+def _listing(split: Any, source: str, how: Reading) -> Listing:
+    import pyarrow as pa
+
+    from fedbloom.data import typed
+    from fedbloom.data.contents import Contents
+
+    datasets, settings = _import("datasets"), how.settings
+    pictures = [name for name, kind in split.features.items() if isinstance(kind, datasets.Image)]
+    if settings.path_column and pictures:
+        pictures = [pictures[find_all([settings.path_column], pictures, source, "path-column")[0]]]
+    pictures = [name for name in pictures if name not in settings.ignore_columns]
+    if len(pictures) > 1:
+        raise DataError(f"{source} has the images {pictures}. Say which is meant with path-column.")
+    names = [name for name in split.column_names if name not in pictures]
+    table = split.select_columns(names).with_format("arrow")[:]
+    cells = [table[name] for name in names]
+    for i, name in enumerate(names):
+        classes = getattr(split.features[name], "names", None)
+        if classes and not (how.known and how.old and name in how.known.features):
+            numbers = cells[i].fill_null(-1).to_numpy()  # -1 is no class
+            cells[i] = pa.array(np.array([*classes, ""], object)[numbers], pa.string())
+    sheet = typed.sheet(source, names, cells)
+    images = _images(split, pictures[0], sheet.places) if pictures else None
+    how = replace(how, settings=settings.replace(path_column=""))
+    return Contents(sheet, how, images=images).listing()
+
+
+def _images(split: Any, column: str, places: Sequence[str]) -> Images:
     raw = split.select_columns(column).cast_column(column, _import("datasets").Image(decode=False))
 
     def open_image(index: int) -> IO[bytes]:
@@ -86,20 +84,20 @@ def _images(split: Any, column: str, places: list[str]) -> Images:
     linked = raw.data.column(column).chunks
     files = [path for chunk in linked for path in chunk.field("path").to_pylist() if path]
     files += [file["filename"] for file in split.cache_files]
-    return Images(places, open_image, folders.image_files([*map(Path, files)]).stamp)
+    return Images(places, open_image, folders.stamp([*map(Path, files)]))
 
 
-def partition(data: Data, settings: Settings) -> list[Vector]:
+def partition(labels: Vector, owners: Vector | None, settings: Settings) -> list[Vector]:
     """The partitioner sees the class numbers as "label", and any client-column."""
     partitioner = references.find(settings, "partition")
     if not isinstance(partitioner, _import("flwr_datasets.partitioner").Partitioner):
         raise SettingsError(f"partition: {settings.partition} is no Flower Datasets Partitioner.")
-    table = dict.fromkeys(["label", settings.label_column or "label"], data.train.labels)
-    if data.owners is not None:
-        table[settings.client_column] = data.owners
+    table = dict.fromkeys(["label", settings.label_column or "label"], labels)
+    if owners is not None:
+        table[settings.client_column or "client"] = owners
     with explained(SettingsError, "partition: the partitioner failed"):
         partitioner = copy.deepcopy(partitioner)  # it takes a data set only once
-        rows = {"fedbloom-row": np.arange(len(data.train))}
+        rows = {"fedbloom-row": np.arange(len(labels))}
         partitioner.dataset = _import("datasets").Dataset.from_dict(table | rows)
         parts = map(partitioner.load_partition, range(partitioner.num_partitions))
         return [np.array(part["fedbloom-row"][:], np.int64) for part in parts]

@@ -1,117 +1,143 @@
-"""Turns a user's files into `Data`: read, check, number the labels, and hold a test set out."""
+"""Turns a user's files into `Data`: read them, split them, and fit the preparation to the rest."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from fedbloom import seeds
 from fedbloom.core.wire import Vector
-from fedbloom.data import cache, columns, folders, hub, labels, tables
-from fedbloom.data.examples import Data, Examples, Schema, checksum
-from fedbloom.data.listing import Images, Listing, Problems
+from fedbloom.data import account, cache, fitting, labels, leaks, partitions, readers, splits
+from fedbloom.data.examples import Data, Split
+from fedbloom.data.groups import Groups, Links, in_order
+from fedbloom.data.holdings import Holdings, agree, check_names
+from fedbloom.data.listing import Listing, Reading, Texts, joined
+from fedbloom.data.problems import Problems
+from fedbloom.data.records import Records
+from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError
-from fedbloom.settings import HUB, Settings
+from fedbloom.settings import Settings
 
 
-def load(settings: Settings, size: cache.Size) -> Data:
-    problems = Problems()
-    listed, listed_test = read(settings.dataset, settings, problems)
-    if settings.test_data:
-        first, second = read(settings.test_data, settings, problems, listed.features)
-        listed_test = second or first
-    classes = tuple(map(labels.clean, settings.classes)) or labels.classes_of(listed, problems)
-    numbers = labels.number(listed, classes, "is not among classes", problems)
-    clients, owners = labels.owners_of(listed, problems)
-    if listed_test:
-        if isinstance(listed_test.inputs, Images) != isinstance(listed.inputs, Images):
-            raise DataError(f"{listed_test.source} must be of one kind with {listed.source}.")
-        test_numbers = labels.number(listed_test, classes, "is not in the training data", problems)
-    train = examples(listed, numbers, size, settings, problems)
-    shape = train.inputs.shape[1:]
-    if listed_test:
-        alike = cache.Size(shape, framing=size.framing)
-        test = examples(listed_test, test_numbers, alike, settings, problems)
-    problems.stop()
-    if len(classes) < 2:
-        raise DataError(f"{listed.source} has only the class {classes[0]!r}; it needs two or more.")
+def load(
+    settings: Settings,
+    size: cache.Size,
+    stored: Schema | None,
+    for_model: Callable[[Schema], Schema],
+    earlier: Schema | None = None,
+) -> tuple[Data, Settings]:
+    """A `stored` run keeps its schema, and a table the features of an `earlier` one.
 
-    owners = None if owners is None else owners[train.rows]
-    if not listed_test:
-        held = _held_out(train.labels, owners, settings)
-        train, test = train.take(~held), train.take(held)
-        owners = None if owners is None else owners[~held]
-    schema = Schema(classes=classes, shape=shape, features=listed.features, clients=clients)
-    if schema.images:
-        return Data(schema.but(decoded=shape), train, test, owners)
-    return Data(scaled(schema, settings, moments(train)), train, test, owners)
+    Returns the settings with the partition that "auto" stood for.
+    """
+    how = Reading(settings, Problems(), stored if stored and stored.format == 1 else None)
+    source = readers.source(settings.dataset)
+    parts = source.training(how)
+    told = {name: Holdings.of(part, how) for name, part in parts.items()}
+    draft = how.known or _agreed(told, how)
+    draft = draft.but(classes=stored.classes) if stored else draft
+    if len(parts) > 1 and not settings.client_column:
+        parts = {n: replace(part, owners=Texts.same(n, len(part))) for n, part in parts.items()}
+    listing = joined(list(parts.values()), draft)
+    clients, owners = labels.owners_of(listing, how.problems)
+    if settings.partition == "auto":
+        settings = settings.replace(partition="natural" if clients else "dirichlet")
+    natural = settings.partition == "natural" and owners is not None
+
+    train = Records.of(listing, draft.classes, "is not among classes", size, how)
+    if train.images:
+        draft = draft.but(shape=(shape := train.images.pixels.shape[1:]), decoded=shape)
+    test, tests = _test_records(source, draft, train, size)
+    how.problems.stop()
+
+    links, rows = train.links(owners), train.order
+    groups = Groups.singles(len(rows)) if how.old else links.among(rows)
+    held, remarks = np.zeros(len(rows), bool), list(source.remarks)
+    if test is None:
+        whose = None if owners is None else owners[rows]
+        held = splits.for_test(train.labels[rows], groups.numbers, whose, settings)
+    kept = rows[~held]
+    kept_groups = replace(groups, numbers=in_order(groups.numbers[~held]))
+    whose = None if owners is None else owners[kept]
+    if natural and whose is not None:
+        members = partitions.members(whose, len(clients))
+    else:
+        members = partitions.deal(train.labels[kept], kept_groups, whose, settings)
+    at_sites = links if natural and not how.old else None
+    held_out = _held_out(members, kept, kept_groups, at_sites, settings)
+
+    if stored:
+        schema = stored
+    else:
+        trained = _trained(members, held_out, kept)
+        sites = owners[trained] if natural and owners is not None else None
+        found, measure = [train.findings(trained, sites)], partial(train.moments, trained)
+        label = next(iter(told.values())).label
+        schema = for_model(fitting.fitted(draft, found, measure, label, settings, earlier))
+    schema = schema.but(clients=clients)
+    examples = train.examples(schema)
+    testing = examples.take(held) if test is None else test.examples(schema)
+    if test is not None and not how.old:
+        known, said = leaks.in_test(train, test)
+        testing, remarks = testing.take(~known[test.order]), remarks + said
+    how.problems.stop()
+    data = Data(schema, examples.take(~held), testing, members, held_out)
+    lines = account.of_files(data, [*parts.values()], tests, told, draft, groups, remarks)
+    return replace(data, account=lines), settings
 
 
-def read(
-    source: str, settings: Settings, problems: Problems, features: tuple[str, ...] | None = None
-) -> tuple[Listing, Listing | None]:
-    """The examples at `source`, and its test examples if it sets some apart."""
-    if source.startswith(HUB):
-        return hub.read(source.removeprefix(HUB), settings, problems)
-    path = Path(source)
+def _agreed(told: dict[str, Holdings], how: Reading) -> Schema:
     try:
-        if not path.is_dir():
-            return tables.read(path, settings, problems, features), None
-        train, test = folders.splits(path)
-        return folders.read(train, problems), folders.read(test, problems) if test else None
-    except OSError as error:
-        raise DataError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+        check_names(told, how.settings)
+        return agree(told, how.settings)
+    except DataError:
+        how.problems.stop()  # they come first, and may be the cause
+        raise
 
 
-def examples(
-    listing: Listing, numbers: Vector, size: cache.Size, settings: Settings, problems: Problems
-) -> Examples:
-    if not isinstance(listing.inputs, Images):
-        return Examples.whole(listing.inputs, numbers)
-    folder = Path(settings.data_dir).expanduser() / "images"
-    pixels, sums = cache.decoded(listing, size, folder, problems)
-    # Ordered by content, so that the same images train alike however they are named or listed.
-    rows = np.lexsort((sums, numbers))
-    return Examples(pixels, rows, numbers[rows], checksum(sums[rows], numbers[rows]))
+def _test_records(
+    source: readers.Source, schema: Schema, train: Records, size: cache.Size
+) -> tuple[Records | None, list[Listing]]:
+    settings = train.how.settings
+    if settings.test_data:
+        source = readers.source(settings.test_data)
+        paths = [Path(settings.dataset).resolve(), Path(settings.test_data).resolve()]
+        if paths[0] == paths[1] and not source.test and not train.how.old:
+            raise DataError(
+                "dataset and test-data are the same, so the model would be tested on what it was "
+                "trained on. Leave test-data out, and a part is held out."
+            )
+        source = source.for_testing()
+    if empty := {name for name, form in schema.forms.items() if form.kind == "empty"}:
+        schema = schema.with_features(
+            {n: schema.form(n) for n in schema.features if n not in empty}
+        )
+    how = replace(train.how, known=schema)
+    if not (parts := source.testing(how)):
+        return None, []
+    if train.images:
+        size = cache.Size(train.images.pixels.shape[1:], framing=size.framing)
+    lacks = "is not in the training data"
+    return Records.of(joined(parts, schema), schema.classes, lacks, size, how), parts
 
 
-def with_schema(data: Data, schema: Schema) -> Data:
-    """A table gets the schema's columns, in its order."""
-    if schema.features == data.schema.features:
-        return replace(data, schema=schema)
-    order = columns.positions(data.schema.features, schema.features)
-    train, test = (
-        replace(part, inputs=part.inputs.take(order, 1), checksum=checksum(part.checksum, order))
-        for part in (data.train, data.test)
-    )
-    return Data(schema, train, test, data.owners)
+def _held_out(
+    members: Sequence[Vector], rows: Vector, groups: Groups, sites: Links | None, s: Settings
+) -> list[Split]:
+    """Under the natural partition, each client finds its own groups, as a site would."""
+    if not s.fraction_evaluate:
+        return []
+    return [
+        splits.at_site(sites, rows[own], client)
+        if sites
+        else splits.at_client(in_order(groups.numbers[own]), client, s)
+        for client, own in enumerate(members)
+    ]
 
 
-def moments(table: Examples) -> Vector:
-    """For each feature: the count, the sum, and the sum of squares. Sites' moments add up."""
-    values = table.inputs[table.rows]
-    return np.stack([np.full(values.shape[1], len(values)), values.sum(0), (values**2).sum(0)])
-
-
-def scaled(schema: Schema, settings: Settings, sums: Vector | None) -> Schema:
-    """`sums` are the training data's `moments`; only standard scaling needs them."""
-    if settings.scaling != "standard" or sums is None:
-        return schema.but(log=settings.scaling == "log")
-    mean = sums[1] / sums[0]
-    variance = sums[2] / sums[0] - mean**2
-    varies = variance > 1e-13 * mean**2  # below that it is rounding
-    std = np.where(varies, np.sqrt(abs(variance)), np.maximum(1, 1e-6 * abs(mean)))
-    return schema.but(mean=mean.tolist(), std=std.tolist())
-
-
-def _held_out(classes: Vector, owners: Vector | None, settings: Settings) -> Vector:
-    """A seeded share of each class. Every class and every client keeps an example to train on."""
-    order = seeds.generator(settings.seed, "test set").permutation(len(classes))
-    free = np.ones(len(classes), bool)
-    for groups in (classes, classes if owners is None else owners):
-        free[np.unique(groups[order], return_index=True)[1]] = False
-    held = np.zeros(len(classes), bool)
-    for label, count in zip(*np.unique(classes, return_counts=True), strict=True):
-        candidates = order[free & (classes[order] == label)]
-        held[candidates[: round(count * settings.test_fraction)]] = True
-    return held
+def _trained(members: Sequence[Vector], held_out: Sequence[Split], rows: Vector) -> Vector:
+    parts = [own[kept] for own, (kept, _) in zip(members, held_out, strict=False)] or members
+    chosen = np.zeros(len(rows), bool)
+    chosen[np.concatenate(parts)] = True
+    return rows[chosen]

@@ -6,8 +6,29 @@ import numpy as np
 
 from fedbloom import seeds
 from fedbloom.core.wire import Vector
+from fedbloom.data import hub, splits
+from fedbloom.data.groups import Groups
 from fedbloom.errors import SettingsError
 from fedbloom.settings import Settings
+
+
+def deal(labels: Vector, groups: Groups, owners: Vector | None, settings: Settings) -> list[Vector]:
+    """Each client's examples. Those of one group go to one client."""
+    classes = splits.of_groups(splits.strata(labels), groups.numbers)
+    if ":" in settings.partition:
+        owners = None if owners is None else splits.of_groups(owners, groups.numbers)
+        dealt = hub.partition(classes, owners, settings)
+        if len(classes) == len(labels):
+            return dealt
+        rows = members(groups.numbers, len(classes))
+        return [np.concatenate([np.arange(0), *(rows[i] for i in part)]) for part in dealt]
+    if len(classes) < settings.num_clients <= len(labels):
+        raise SettingsError(
+            f"num-clients is {settings.num_clients}, but the training rows make only "
+            f"{len(classes)} groups: those that share {' or '.join(groups.by) or 'all values'} "
+            "stay together. Set fewer, or if they are unrelated set group-column to none."
+        )
+    return members(partition(classes, settings)[groups.numbers], settings.num_clients)
 
 
 def partition(labels: Vector, settings: Settings) -> Vector:
@@ -18,9 +39,13 @@ def partition(labels: Vector, settings: Settings) -> Vector:
             f"num-clients is {clients}, but there are only {len(labels)} training examples."
         )
     match settings.partition:
+        case "natural":
+            raise SettingsError(
+                "The natural partition needs a client-column, or a folder of tables."
+            )
         case "iid":
             return rng.permutation(len(labels)) % clients
-        case "dirichlet":
+        case "dirichlet" | "auto":
             return _fill_empty(_dirichlet(labels, clients, settings.alpha, rng), clients, rng)
         case "quantity":
             shares = rng.dirichlet(np.full(clients, settings.alpha))

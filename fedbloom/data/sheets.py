@@ -1,81 +1,145 @@
-"""Reads a CSV as spreadsheets save it: any usual encoding and separator, with a title above."""
+"""A table's cells as any format gives them, and where in a file the table begins."""
 
-import csv
 import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, TypeAlias
 
-import charset_normalizer
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from fedbloom.core.wire import Vector
+from fedbloom.data.columns import LABELS, key
+from fedbloom.data.listing import Lazy, Texts
+from fedbloom.data.spellings import GAPS, NO_NUMBER
 from fedbloom.errors import DataError
 
-MAX_BYTES = 2**30
-_TITLE_ROWS = 50
-# What Excel writes in Western and Chinese locales. With more to choose from, guesses go wrong.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
-
-
-def key(name: str) -> str:
-    """A column's name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold()) or name.strip()
+TOP_ROWS = 50  # among which the header is looked for
+Cells: TypeAlias = Any  # an Arrow array of numbers, or of trimmed texts without nulls
+Rows: TypeAlias = Sequence[Sequence[str]]
+_NUMERIC = re.compile(r"[-+.,]?\d[-+.,/:\d\seE]*")
 
 
 @dataclass(frozen=True)
 class Sheet:
-    path: Path
-    text: str
-    separator: str
-    header_line: int
-    header: list[str]
+    source: str
+    header: Sequence[str] | None
+    columns: Sequence[Cells]
+    lines: Vector  # where each row stands
+    word: str = "row"  # for one of those
+    semicolons: bool = False
+    headed: bool = True  # and else its columns are named by their numbers
+    remarks: Sequence[str] = ()
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row below the header that is not empty, with the line that it starts on."""
-        rows = _rows(self.path, self.text, self.separator)
-        return ((line, cells) for line, cells in rows if line > self.header_line)
+    @property
+    def places(self) -> Lazy:
+        start, lines = f"{self.source}, {self.word}", self.lines
+        return Lazy(len(lines), lambda row: f"{start} {lines[row]}")
 
-
-def read(
-    path: Path, encoding: str, is_header: Callable[[Collection[str]], bool], advice: str
-) -> Sheet:
-    """The header is the first row whose column keys satisfy `is_header`, else `advice` is given."""
-    if (size := path.stat().st_size) > MAX_BYTES:
-        raise DataError(f"{path} has {size:,} bytes; the limit for a CSV is {MAX_BYTES:,}.")
-    choices = [encoding] if encoding else _ENCODINGS
-    readings = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=choices, threshold=9)
-    text = str(min(readings, key=lambda reading: reading.encoding != "utf_8", default="\0"))
-    if "\0" in text:
-        raise DataError(
-            f"{path} is not text in {', '.join(choices)}. Save it as CSV in UTF-8, or set encoding."
+    def without(self, rows: Vector, what: str = "") -> "Sheet":
+        """`rows` is a mask. They are remarked on if there is `what` to say of them."""
+        if not (count := int(rows.sum())):
+            return self
+        first = ", ".join(map(str, self.lines[rows][:5])) + ", ..." * (count > 5)
+        told = f"{count:,} row{'s' * (count > 1)} {what}: {self.word}{'s' * (count > 1)} {first}"
+        kept = pa.array(~rows)
+        return replace(
+            self,
+            columns=[cells.filter(kept) for cells in self.columns],
+            lines=self.lines[~rows],
+            remarks=[*self.remarks, *[f"left out {told}"] * bool(what)],
         )
-    tops = []
-    for separator in ",;\t|":
-        top = list(islice(_rows(path, text, separator, strict=False), _TITLE_ROWS))
-        tops += [cells for _, cells in top[:5]]
+
+    def without_empty_rows(self) -> "Sheet":
+        empty = np.ones(len(self.lines), bool)
+        for cells in self.columns:
+            if not (empty := empty & blank(cells)).any():
+                break
+        return self.without(empty)
+
+
+def is_text(cells: Cells) -> bool:
+    return bool(pa.types.is_string(cells.type))
+
+
+def blank(cells: Cells) -> Vector:
+    return as_numpy(pc.equal(cells, "") if is_text(cells) else cells.is_null(nan_is_null=True))
+
+
+def as_numpy(cells: Cells) -> Vector:
+    return np.asarray(cells.to_numpy(zero_copy_only=False))
+
+
+def as_text(cells: Cells) -> Cells:
+    return cells if is_text(cells) else cells.cast(pa.string()).fill_null("")
+
+
+def coded(cells: Cells) -> tuple[Cells, Vector]:
+    """The distinct texts in the order in which they come, and which of them each cell is."""
+    found = pa.chunked_array(as_text(cells).dictionary_encode()).combine_chunks()
+    return found.dictionary, as_numpy(found.indices)
+
+
+def texts(cells: Cells) -> Texts:
+    values, codes = coded(cells)
+    return Texts(values.to_pylist(), codes)
+
+
+def among(cells: Cells, words: Collection[str]) -> Vector:
+    """In any case."""
+    return as_numpy(pc.is_in(pc.utf8_lower(as_text(cells)), pa.array(words, pa.string())))
+
+
+@dataclass(frozen=True)
+class Search:
+    """How the header is known: by its columns' keys, or else by how it differs from the rest."""
+
+    is_header: Callable[[Collection[str]], bool] | None
+    advice: str
+
+    def among(self, rows: Rows) -> tuple[int, bool] | None:
+        """Which of the top rows begins the table, and whether it is a header."""
+        filled = [[cell for cell in row if cell] for row in rows]
+        if self.is_header is None:
+            return _by_content(rows, filled)
         widest = 2  # of the rows above: a title is narrower than its table, and data is not
-        for line, cells in top:
-            keys = [key(cell) for cell in cells if cell]
-            if is_header(keys) and (len(keys) > widest or widest == 2):
-                return Sheet(path, text, separator, line, cells)
-            widest = max(widest, len(keys))
-    if not tops:
-        raise DataError(f"{path} is empty.")
-    cells = [repr(cell)[:40] for cell in max(tops, key=len)]
-    shown = cells if len(cells) <= 12 else [*cells[:6], "...", *cells[-6:]]  # labels come last
-    raise DataError(f"{path}: {advice} Its first row has {', '.join(shown)}.")
+        for i, cells in enumerate(filled):
+            if (len(cells) > widest or widest == 2) and self.is_header([*map(key, cells)]):
+                return i, True
+            widest = max(widest, len(cells))
+        return None
+
+    def fail(self, source: object, tops: Sequence[Rows]) -> NoReturn:
+        if not (rows := [row for top in tops for row in top[:5]]):
+            raise DataError(f"{source} is empty.")
+        cells = [repr(cell)[:40] for cell in max(rows, key=len)]
+        shown = cells if len(cells) <= 12 else [*cells[:6], "...", *cells[-6:]]  # labels come last
+        raise DataError(f"{source}: {self.advice} Its first row has {', '.join(shown)}.")
 
 
-def _rows(
-    path: Path, text: str, separator: str, strict: bool = True
-) -> Iterator[tuple[int, list[str]]]:
-    lines = (found[0] for found in re.finditer(r"[^\r\n]*(?:\r+\n|\r|\n)|[^\r\n]+", text))
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), 1
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise DataError(f"{path}, line {line}: {error}. Is a quote left open?") from error
+def _by_content(rows: Rows, filled: Rows) -> tuple[int, bool] | None:
+    most = max(map(len, filled), default=0)
+    for i, cells in enumerate(filled):
+        if len(cells) > min(2, most // 2) or (cells and all(map(_NUMERIC.fullmatch, cells))):
+            return i, _heads(rows[i], rows[i + 1 :])
+    return None
+
+
+def _heads(first: Sequence[str], rest: Rows) -> bool:
+    """A header has words above numbers, and words that do not come again above those that do."""
+    names = [cell for cell in first if cell]
+    if len(names) > 2 and names == [str(i) for i in range(len(names))]:  # as pandas names them
+        return True
+    votes = 0
+    for i, cell in enumerate(first):
+        below = [row[i] for row in rest if i < len(row) and row[i].lower() not in NO_NUMBER]
+        if cell.lower() in GAPS or not below:
+            continue
+        if key(cell) in LABELS and cell not in below:
+            return True
+        if 2 * sum(bool(_NUMERIC.fullmatch(text)) for text in below) > len(below):
+            votes += -2 if _NUMERIC.fullmatch(cell) or cell.lower() in NO_NUMBER else 2
+        elif 2 * len(set(below)) <= len(below):
+            votes += -2 if cell in below else 1
+    return votes > 0

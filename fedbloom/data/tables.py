@@ -1,96 +1,77 @@
-"""Reads a CSV of image paths, or of numeric features, with a label column."""
+"""Opens a file that holds a table, finds its header, and has its columns read."""
 
-import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
+import pyarrow as pa
 
-from fedbloom.core.wire import Vector
-from fedbloom.data import columns, folders, numbers, sheets
-from fedbloom.data.listing import Images, Listing, Problems
-from fedbloom.data.sheets import Sheet, key
+from fedbloom.data import columns, delimited, sheets
+from fedbloom.data.columns import key
+from fedbloom.data.contents import Contents
+from fedbloom.data.listing import Listing, Reading
+from fedbloom.data.sheets import Search, Sheet
 from fedbloom.errors import DataError
-from fedbloom.settings import Settings
 
 
-def read(
-    path: Path,
-    settings: Settings,
-    problems: Problems,
-    features: Sequence[str] | None = None,
-    labelled: bool = True,
-) -> Listing:
-    """`features` are the columns to read: none for images. By default the header decides."""
+def read(path: Path, how: Reading) -> Listing:
+    settings, search = how.settings, _search(how)
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        from fedbloom.data import workbooks
 
-    def is_header(keys: Collection[str]) -> bool:
-        if labelled:
-            return columns.has_label(keys, settings)
-        wanted = {*map(key, features or ())} or {key(settings.path_column), *columns.PATHS}
-        return not wanted.isdisjoint(keys)
+        sheet = workbooks.read(path, settings.decimal, search)
+    elif path.suffix.lower() in (".parquet", ".pq"):
+        from fedbloom.data import typed
 
-    advice = "no header names the columns that the model was trained on."
-    if labelled:
-        name = repr(settings.label_column or "label")
-        advice = f"no header names a column {name}. Name the labels' column with label-column."
-    sheet = sheets.read(path, settings.encoding, is_header, advice)
-    where = columns.assign(sheet.header, settings, str(path), features, labelled)
-    if where.path is None and not where.features:
-        raise DataError(f"{path} has no column of image paths (path-column), nor of features.")
-
-    places, texts = [], (where.label, where.path, where.client)
-    kept: dict[int, list[str]] = {i: [] for i in texts if i is not None}
-    unnamed = [i for i, name in enumerate(sheet.header) if not name and i]
-    for place, cells in _rows(sheet):
-        places.append(place)
-        if any(cells[len(sheet.header) :]):
-            problems.add(place, f"it has more cells than the header's {len(sheet.header)}.")
-        elif where.features and any(cells[i] for i in unnamed):
-            problems.add(place, "it has a value in a column without a name.")
-        for i, values in kept.items():
-            values.append(cells[i])
-    if not places:
-        raise DataError(f"{path} has no rows below its header.")
-
-    inputs: Images | Vector
-    if where.path is None:
-        inputs = _features(sheet, where.features, len(places), settings.decimal, problems)
+        sheet = typed.read_parquet(path)
     else:
-        files = [path.parent / name.replace("\\", "/") for name in kept[where.path]]
-        inputs = folders.image_files(files)
-    return Listing(
-        source=str(path),
-        places=places,
-        labels=[] if where.label is None else kept[where.label],
-        inputs=inputs,
-        features=tuple(features or (sheet.header[i] for i in where.features)),
-        owners=None if where.client is None else kept[where.client],
-    )
+        sheet = delimited.read(path, settings.encoding, search, how.problems, how.old)
+    listing = Contents(_named(sheet.without_empty_rows(), how), how, path).listing()
+    del sheet
+    pa.default_memory_pool().release_unused()  # or it keeps several times the file's size
+    return listing
 
 
-def _rows(sheet: Sheet) -> Iterator[tuple[str, list[str]]]:
-    for line, cells in sheet.rows():
-        yield f"{sheet.path}, line {line}", cells + [""] * (len(sheet.header) - len(cells))
+def _search(how: Reading) -> Search:
+    settings, known = how.settings, how.known
+    by_place = columns.position(settings.label_column, 1) is not None
+    if by_place and not how.old and (known is None or known.unnamed or known.images):
+        return Search(None, "it holds no table.")
+    if how.labelled and not (known and by_place and known.features):
+        name = repr(settings.label_column or "label")
+        advice = (
+            f"no header names a column {name}. Name the labels' column with label-column, or "
+            "without a header set that to first, last or its number."
+        )
+        return Search(lambda keys: columns.has_label(keys, settings), advice)
+    assert known is not None
+    wanted = {*map(key, known.features)} or {
+        *map(key, (settings.path_column, *known.identifiers)),
+        *columns.PATHS,
+    }
+    advice = "no header names the columns that the model was trained on."
+    return Search(lambda keys: not wanted.isdisjoint(keys), advice)
 
 
-def _features(sheet: Sheet, chosen: list[int], count: int, mark: str, problems: Problems) -> Vector:
-    if not mark:
-        cells = ((place, row[i]) for place, row in _rows(sheet) for i in chosen)
-        mark = numbers.decimal_mark(cells, sheet.separator)
-    values, faults = np.zeros((count, len(chosen))), dict.fromkeys(chosen, 0)
-    for out, (place, row) in zip(values, _rows(sheet), strict=True):
-        texts = [row[i] for i in chosen]
-        if mark == "." and "_" not in "".join(texts):  # Python would take 1_000 for a number
-            with contextlib.suppress(ValueError):
-                out[:] = texts
-                if np.isfinite(out).all():
-                    continue
-        for j, (i, text) in enumerate(zip(chosen, texts, strict=True)):
-            number = numbers.parse(text, mark)
-            out[j] = number or 0
-            faults[i] += number is None
-            if number is None and faults[i] <= 5:  # a column of text would drown all else
-                what = f"holds {text[:40]!r}, not a number like 1{mark}5" if text else "is empty"
-                advice = "Mend it, or name the column in ignore-columns."
-                problems.add(place, f"column {sheet.header[i]!r} {what}. {advice}")
-    return values
+def _named(sheet: Sheet, how: Reading) -> Sheet:
+    """With a header, and without the empty columns that trailing separators make."""
+    header, cells = sheet.header, list(sheet.columns)
+    if not len(sheet.lines):
+        how.problems.stop()
+        raise DataError(f"{sheet.source} has no rows below its header.")
+    if header is not None:
+        kept = [i for i, name in enumerate(header) if name or not sheets.blank(cells[i]).all()]
+        return replace(sheet, header=[header[i] for i in kept], columns=[cells[i] for i in kept])
+    full, filled = how.known.unnamed if how.known else 0, len(cells)
+    while filled and sheets.blank(cells[filled - 1]).all():
+        filled -= 1
+    names = [str(i + 1) for i in range(full or filled)]
+    label = columns.position(how.settings.label_column, len(names)) or 0
+    lacks_label = not how.labelled and filled < full <= len(cells) + 1
+    if lacks_label and (len(cells) < full or label == full - 1):
+        del names[label]
+    elif lacks_label or not filled <= len(names) <= len(cells):
+        raise DataError(
+            f"{sheet.source} has no header and {filled} columns that are not empty. Give it the "
+            f"{full} columns that the model was trained on, with or without the label's."
+        )
+    return replace(sheet, header=names, columns=cells[: len(names)], headed=False)

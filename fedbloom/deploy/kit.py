@@ -1,5 +1,6 @@
 """Writes a kit, and reads its two kinds of folder."""
 
+import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -24,7 +25,7 @@ _HOST_FORM = "Give a name or an address alone, without a scheme or a port"
 
 _SITE_README = """The site {name}'s part of a fedbloom deployment. Keep node.key secret.
 
-1. Set `data` in site.toml to your CSV or image folder.
+1. Set `data` in site.toml to your table or image folder.
 2. If there is no node.key here: run `fedbloom deploy key .` and send {name}.pub to the server.
 3. Check data, versions and connection: fedbloom deploy check .
 4. Take part, until you press Ctrl-C:   fedbloom deploy start .
@@ -108,8 +109,8 @@ class SiteFile(_File):
         for name in self.settings.keys() - OWN_SETTINGS:
             raise SettingsError(f"A site cannot set {name}. {nearest(name, OWN_SETTINGS)}")
         if not self.data:
-            raise SettingsError(f"Set data in {folder / self.FILE} to this site's CSV or folder.")
-        own = {k: ",".join(v) if isinstance(v, list) else v for k, v in self.settings.items()}
+            raise SettingsError(f"Set data in {folder / self.FILE} to this site's table or folder.")
+        own = {name: _flat(value) for name, value in self.settings.items()}
         return anchored(own, folder) | {
             "client-id": self.client_id,
             "data": str(folder / Path(self.data).expanduser()),
@@ -120,6 +121,14 @@ class SiteFile(_File):
 
     def site(self, folder: Path) -> Site:
         return Site.model_validate(self.node_config(folder))
+
+
+def _flat(value: Any) -> Any:
+    """Flower's node config has neither lists nor tables."""
+    if isinstance(value, dict):
+        pairs = ([json.dumps(part, ensure_ascii=False) for part in item] for item in value.items())
+        return ", ".join(map(" = ".join, pairs))
+    return ",".join(map(str, value)) if isinstance(value, list) else value
 
 
 def init(

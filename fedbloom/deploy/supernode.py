@@ -84,6 +84,7 @@ def _run_node(home: Path, file: SiteFile, say: Say) -> None:
 
 
 def _check_data(home: Path, file: SiteFile) -> str:
+    from fedbloom.data import account
     from fedbloom.node.worker import holdings
 
     sys.path.append(str(home))
@@ -92,8 +93,7 @@ def _check_data(home: Path, file: SiteFile) -> str:
     settings = site.settings(read_toml(home / "config.toml"))
     with explained(FedbloomError, "The task fails"):
         held = holdings(site, settings)
-    classes = f" of the classes {', '.join(held.classes)}" if held.classes else ""
-    return f"{held.count:,} examples{classes}" + (f", shape {held.shape}" if held.shape else "")
+    return account.of_site(held)
 
 
 def _check_key(home: Path, file: SiteFile) -> str:

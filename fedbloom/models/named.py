@@ -10,8 +10,8 @@ from torch import nn
 
 from fedbloom import references
 from fedbloom.data.cache import Size
-from fedbloom.data.examples import Schema
 from fedbloom.data.framing import Framing
+from fedbloom.data.schema import Schema
 from fedbloom.errors import SettingsError, explained, nearest
 from fedbloom.models import pretrained, torchvision_models
 from fedbloom.models.torchvision_models import SMALL_IMAGE
@@ -71,9 +71,9 @@ def _fit_input(schema: Schema, settings: Settings) -> Schema:
 
 
 def _with_input_of(run: Schema, schema: Schema) -> Schema:
-    taken = {"log", "mean", "std", "imagenet", "framing"}
+    taken = {"log", "mean", "std", "imagenet", "framing", *["levels"] * bool(run.levels)}
     if run.images or (run.features and schema.features):
-        taken |= {"shape", "features"}
+        taken |= {"shape", "features", "forms"}
     elif run.shape != schema.shape:  # loading the weights will say so
         return schema
     return schema.but(**run.model_dump(include=taken))
@@ -88,7 +88,7 @@ def _framing(settings: Settings) -> Framing | None:
 
 
 def build(settings: Settings, schema: Schema) -> nn.Module:
-    name, inputs, classes = settings.model, math.prod(schema.shape), len(schema.classes)
+    name, inputs, classes = settings.model, math.prod(schema.shape), schema.outputs
     if name == "logistic":
         return _dense(inputs, classes)
     if name == "mlp":
@@ -118,7 +118,7 @@ def _own(settings: Settings, schema: Schema) -> nn.Module:
     """A module, or a class or function that is given those of three arguments that it takes."""
     found = references.find(settings, "model")
     known = {
-        "num_classes": len(schema.classes),
+        "num_classes": schema.outputs,
         "in_channels": schema.shape[0],
         "input_shape": schema.shape,
     }
@@ -151,4 +151,4 @@ def _lenet(schema: Schema) -> nn.Sequential:
         # Pooling first gives the same values as ReLU first, for a quarter of the ReLUs.
         layers += [nn.Conv2d(inputs, outputs, 5, padding=padding), nn.MaxPool2d(2), nn.ReLU()]
         sides = [(side + 2 * padding - 4) // 2 for side in sides]
-    return nn.Sequential(*layers, *_dense(16 * math.prod(sides), 120, 84, len(schema.classes)))
+    return nn.Sequential(*layers, *_dense(16 * math.prod(sides), 120, 84, schema.outputs))

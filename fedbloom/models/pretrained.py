@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedbloom import files
-from fedbloom.data.examples import Schema
+from fedbloom.data.schema import Schema
 from fedbloom.errors import SettingsError, explained
 from fedbloom.models import tensors, torchvision_models, wrappers
 from fedbloom.settings import Settings

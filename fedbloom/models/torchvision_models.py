@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from fedbloom.data.examples import Schema
+from fedbloom.data.schema import Schema
 from fedbloom.errors import SettingsError
 
 SMALL_IMAGE = 64  # pixels a side
@@ -32,7 +32,7 @@ def preprocessing(name: str) -> Any:
 
 
 def build(name: str, schema: Schema) -> nn.Module:
-    options: dict[str, Any] = {"num_classes": len(schema.classes)}
+    options: dict[str, Any] = {"num_classes": schema.outputs}
     if name in ("googlenet", "inception_v3"):
         options |= {"aux_logits": False, "init_weights": True, "transform_input": schema.imagenet}
     if name.startswith("vit_"):

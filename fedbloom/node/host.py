@@ -24,7 +24,7 @@ from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
 from fedbloom.kernels.serving import kernels_of
 from fedbloom.models import wrappers
-from fedbloom.privacy.masks import FixedPoint
+from fedbloom.privacy import masks
 from fedbloom.tasks import deadline, metrics
 from fedbloom.tasks.task import own_method
 
@@ -47,15 +47,21 @@ class Host:
         # A node with nothing to add leaves, so that the threshold counts real contributions.
         if job.kind == "train" and job.masked and (total.parts or job.adds_zeros):
             layout, s = self.workload.layout, self.settings
-            return FixedPoint(self.shapes, self.model, layout, s, *job.masked_range)(total)
+            return masks.FixedPoint(self.shapes, self.model, layout, s, *job.masked_range)(total)
         return total
 
     def _evaluate_all(self) -> dict[str, Vector]:
-        tally, each = metrics.Tally(), []
-        for reply in self._each(self._evaluate):
+        tally, each, own = metrics.Tally(), [], dict[int, metrics.Tally]()
+        for reply in self._each(partial(self._evaluate, own)):
             tally.add(reply.parts)
+            tally.add_scores(own.pop(*reply.counts).unranked)
             scores = metrics.Tally(reply.parts).scores()
             each.append([scores["loss"], scores.get("accuracy", np.nan)])
+        tally.rank()
+        # They show single examples' scores, so under secure aggregation they go only masked.
+        ranks = tally.sums.pop("ranks", None) if self.settings.secure_aggregation else None
+        if self.job.masked:
+            return {} if ranks is None else {"sum": masks.to_halves(ranks)}
         return tally.sums | {"each": np.array(each)}
 
     def _train_all(self) -> dict[str, Vector]:
@@ -101,13 +107,15 @@ class Host:
                 self.total.include(reply)
                 yield reply
 
-    def _evaluate(self, client: int, _: threading.Event) -> Reply:
+    def _evaluate(
+        self, tallies: dict[int, metrics.Tally], client: int, _: threading.Event
+    ) -> Reply:
         data = self.workload.held_out(client)
         self.workload.load_model(self.model)
         seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
-        tally = self.workload.evaluate(data)
+        tally = tallies[client] = self.workload.evaluate(data)
         reply = Reply({client: tally.count}, {k: np.asarray(v) for k, v in tally.sums.items()})
-        check(reply, [client], *tally.form(tally.classes))
+        check(reply, [client], *tally.form(tally.classes, "ranks" in tally.sums))
         return reply
 
     def _train(self, client: int, abandoned: threading.Event) -> Reply:

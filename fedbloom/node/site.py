@@ -17,7 +17,7 @@ from fedbloom.settings import DEFAULTS, READING, SITES, Settings, by_name
 # What a site may set for itself, since it depends on its files and its machine.
 OWN_SETTINGS = (*READING, "data-dir", "weights", "device", "threads")
 # What decides which of a site's data is read. Only the site's own folder can say these.
-_READING = (*READING, "client-column", "classes", "task")
+_READING = (*READING, "client-column", "label-kind", "classes", "task")
 
 
 class Site(BaseModel):

@@ -57,6 +57,16 @@ def _scale(buffer: Vector, steps: int) -> Vector:
     return np.broadcast_to(own, buffer.shape)
 
 
+def to_halves(counts: Vector) -> Vector:
+    """For whole numbers of up to 58 bits."""
+    return np.concatenate(np.divmod(counts.ravel(), LIMIT), dtype=np.float64)
+
+
+def from_halves(total: Vector) -> Vector:
+    high, low = np.split(total.astype(np.int64), 2)
+    return high * LIMIT + low
+
+
 def to_digits(values: Vector) -> Vector:
     """For the few values whose scale nobody knows beforehand: several integers for each."""
     if not (abs(values) < LIMIT**_DIGITS / 2.0**_FRACTION_BITS).all():

@@ -27,15 +27,22 @@ _LEFT_OVER = {"checkpoint", "owner.lock", "writer.lock", "config.toml.part", "da
 COLUMNS = ("round", "train-loss", "test-loss", "accuracy", "macro-f1", "clients", "seconds")
 
 
+def title(column: str) -> str:
+    """A column of metrics.csv, as people write it."""
+    return re.sub("auroc|rmse|mae|r2", lambda name: name[0].upper(), column).replace("-", " ")
+
+
 def as_text(cell: Any) -> Any:
-    """Keep a spreadsheet from running a user's text as a formula."""
+    """Keep a spreadsheet from running a user's text as a formula. Signs or a number make none."""
     risky = isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@")
-    return f"'{cell}" if risky and not re.fullmatch(r"[+-]?[\d.]+", cell) else cell
+    harmless = r"[+-]+|[+-][\d.]+(e[+-]\d+)?"
+    return f"'{cell}" if risky and not re.fullmatch(harmless, cell) else cell
 
 
-def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+def csv_text(rows: Iterable[Iterable[Any]], for_terminal: bool = False) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    rows = rows if for_terminal else (map(as_text, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(rows)
     return legible(text.getvalue())
 
 

@@ -17,6 +17,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from fedbloom.core.wire import Vector
 from fedbloom.errors import legible
 from fedbloom.files import replacing
+from fedbloom.runs import folder
 from fedbloom.runs.folder import Row
 
 _STYLE: dict[Any, Any] = {
@@ -55,6 +56,10 @@ def series(history: Sequence[Row], column: str) -> tuple[list[int], list[float]]
     return [row["round"] for row in rows], [row[column] for row in rows]
 
 
+def _name(column: str) -> str:
+    return "test " * (column in ("accuracy", "rmse", "mae")) + folder.title(column)
+
+
 def _frame(axes: Any, label: str) -> None:
     axes.set(xlabel="round", ylabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -67,6 +72,7 @@ def curves(path: Path, history: Sequence[Row], title: str, warn: Warn) -> None:
     panels = {
         "loss": ("train-loss", "test-loss", "client-loss"),
         "accuracy": ("accuracy", "client-accuracy", "worst-client-accuracy"),
+        "error": ("rmse", "client-rmse", "mae", "client-mae"),
     }
     lines = {
         label: {c: points for c in columns if (points := series(history, c))[0]}
@@ -78,7 +84,7 @@ def curves(path: Path, history: Sequence[Row], title: str, warn: Warn) -> None:
         row = drawn.subplots(1, len(lines), squeeze=False)[0]
         for axes, (label, found) in zip(row, lines.items(), strict=True):
             for column, (rounds, values) in found.items():
-                name = "test accuracy" if column == "accuracy" else column.replace("-", " ")
+                name = _name(column)
                 axes.plot(rounds, values, marker="." if len(rounds) <= 30 else "", label=name)
             _frame(axes, label)
             if found:
@@ -145,14 +151,15 @@ def confusion(path: Path, counts: Vector, classes: Sequence[str], warn: Warn) ->
 def overlay(path: Path, groups: Mapping[str, Sequence[Sequence[Row]]], warn: Warn) -> None:
     """A line for each group of runs: their mean, in a band of one standard deviation."""
     runs = [history for histories in groups.values() for history in histories]
-    choices = [("accuracy", "client-accuracy"), ("test-loss", "client-loss"), ("train-loss",)]
+    choices = [("accuracy", "client-accuracy", "rmse", "client-rmse"), ("test-loss", "client-loss")]
+    choices.append(("train-loss",))
     measured = [[c for c in options if any(series(h, c)[0] for h in runs)] for options in choices]
     columns = [found[0] for found in measured if found][:2] or ["train-loss"]
     with figure(path, (5 * len(columns) + 1.5, 3.9), warn) as drawn:
         row = drawn.subplots(1, len(columns), squeeze=False)[0]
         for axes, column in zip(row, columns, strict=True):
             lines = [_band(axes, i, group, column) for i, group in enumerate(groups.values())]
-            _frame(axes, "test accuracy" if column == "accuracy" else column.replace("-", " "))
+            _frame(axes, _name(column))
         legend = drawn.legend(lines, ["?"] * len(lines), loc="outside right center")
         for text, name in zip(legend.get_texts(), groups, strict=True):
             text.set_text(legible(name))

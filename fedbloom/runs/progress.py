@@ -11,17 +11,25 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from fedbloom.errors import legible
-from fedbloom.runs.folder import Row
+from fedbloom.runs.folder import Row, title
 
-# Has one of the keys "start", "row", "note", "summary" and, from another process, "error".
+# Has one of the keys "account", "start", "row", "note", "summary" and, from elsewhere, "error".
 Event: TypeAlias = Mapping[str, Any]
 Listener: TypeAlias = Callable[[Event], None]
 
 
-def headline(row: Row) -> str:
+def headline(row: Row, whole: bool = False) -> str:
+    """Unless it is `whole`, it leaves room for a bar."""
     tested = row.get("test-loss") is not None
-    scores = ("test-loss", "accuracy") if tested else ("client-loss", "client-accuracy")
-    names = {"train-loss": "loss"} | {c: c.replace("-", " ") for c in (*scores, "epsilon")}
+    side = "" if tested else "client-"
+    scores = [
+        "test-loss" if tested else "client-loss",
+        f"{side}accuracy",
+        *[f"{side}auroc"] * whole,
+    ]
+    if row.get(f"{side}rmse") is not None:
+        scores = [f"{side}rmse", *[f"{side}mae"] * whole, f"{side}r2"]
+    names = {"train-loss": "loss"} | {column: title(column) for column in (*scores, "epsilon")}
     return "  ".join(
         f"{name} {value:.1%}" if "accuracy" in name else f"{name} {value:.4g}"
         for column, name in names.items()
@@ -34,11 +42,15 @@ class Display:
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._rounds = self._first = 0
-        self._started = 0.0
+        self._started, self._told = 0.0, set[str]()
 
     def __call__(self, event: Event) -> None:
         if "start" in event:
             self._start(event["done"], event["rounds"], event["start"])
+        elif "account" in event:  # the runs of a comparison say much the same
+            for line in (line for line in event["account"] if line not in self._told):
+                self._told.add(line)
+                self._say(line)
         elif "row" in event:
             self._show(event["row"])
         elif "note" in event:

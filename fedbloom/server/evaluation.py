@@ -10,9 +10,12 @@ from fedbloom import seeds
 from fedbloom.core import cohorts
 from fedbloom.core.replies import BadReplyError, check
 from fedbloom.core.wire import Model, Vector
+from fedbloom.privacy import masks
 from fedbloom.runs.folder import COLUMNS, Row
+from fedbloom.server import secure
 from fedbloom.server.nodes import Nodes
 from fedbloom.settings import cohort_size
+from fedbloom.tasks import ranks
 from fedbloom.tasks.metrics import Scored, Tally, total
 from fedbloom.tasks.workload import Workload
 
@@ -52,7 +55,7 @@ class Evaluation:
         classes = named or statistics.mode(votes or [0])
         tally, scores, failures = Tally(), [], dict[int, str]()
         for (_, job), reply in zip(work, replies, strict=True):
-            shapes, undefined = Tally(reply.parts).form(classes)
+            shapes, undefined = Tally(reply.parts).form(classes, not s.secure_aggregation)
             shapes["each"] = (len(reply.counts), 2)  # a client's loss and accuracy
             try:
                 check(reply, job.clients, shapes, [*undefined, "each"])
@@ -66,6 +69,10 @@ class Evaluation:
         nodes.report(round_, {c: f"in evaluation, {why}" for c, why in failures.items()}, self.note)
         if not scores:
             return {}
+        if s.secure_aggregation and "confusion" in tally.sums:
+            nodes.expect_masked(work, model, {})
+            for summed in secure.add(nodes, work, model, {}, nodes.time_for(work)).parts.values():
+                tally.add({"ranks": masks.from_halves(summed).reshape(ranks.shape(classes))})
         self.tally = tally
         row = {f"client-{name}": value for name, value in tally.scores().items()}
         name, worst = ("accuracy", min) if "client-accuracy" in row else ("loss", max)

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from fedbloom.runs.progress import headline
 from fedbloom.server import stopping
 from fedbloom.server.evaluation import Evaluation
 from fedbloom.settings import Settings
+from fedbloom.tasks.metrics import Tally
 from fedbloom.tasks.task import Task
 from fedbloom.tasks.workload import Workload
 
@@ -53,15 +55,36 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
     seconds = sum(row["seconds"] for row in history)
     status = "stopped early" if len(history) < settings.num_server_rounds else "finished"
     how = "Finished" if status == "finished" else "Stopped early after"
-    lines = [f"{how} {len(history)} rounds in {seconds:.1f} s: {headline(history[-1])}"]
+    lines = [f"{how} {len(history)} rounds in {seconds:.1f} s: {headline(history[-1], True)}"]
+    if tally and (verdict := _against_guessing(tally, classes)):
+        lines.append(verdict)
     if checkpoint.best:
         _save_model(path / "best.pt", workload, checkpoint.best)
         best = stopping.best_round(history)[0]
-        lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1])}")
+        lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1], True)}")
     if failed := sum(row.get("failed", 0) for row in history):
         lines.append(f"A client was left out of a round {failed} time(s): see run.log.")
     mark(folder, status, checkpoint)
     return "\n".join([*lines, f"Run folder: {path}"])
+
+
+def _against_guessing(tally: Tally, classes: Sequence[str]) -> str:
+    """A warning, if the model does no better than the answer that needs no model."""
+    if "hits" in tally.sums and (count := tally.sums["true"].sum()):
+        share = tally.sums["true"].max() / count
+        gain, chance = (
+            tally.sums["hits"].sum() / count - share,
+            (share * (1 - share) / count) ** 0.5,
+        )
+        name = classes[int(tally.sums["true"].argmax())]
+        guess = f"the commonest answer, {name!r}, which is right for {share:.1%}"
+    elif "errors" in tally.sums and "r2" in (scores := tally.scores()):
+        gain, chance, guess = scores["r2"], 1 / tally.count, "the mean of the labels"
+    else:
+        return ""
+    if gain <= 1e-12:
+        return f"The model is no better than {guess}."
+    return f"Within chance, the model is no better than {guess}." if gain < 1.64 * chance else ""
 
 
 def mark(folder: RunFolder, status: str, checkpoint: Checkpoint) -> None:

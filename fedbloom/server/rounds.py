@@ -53,7 +53,7 @@ class Rounds:
         quorum = Quorum(float(self.settings.quorum))
         self.federation = Federation(method.algorithm, quorum, self.note, workload.layout)
         self.checkpoint.restore(self.federation)
-        held_out = workload.held_out_size(workload.survey.sizes)
+        held_out = workload.held_out_sizes()
         self.training = Training(method, self.federation, nodes, workload.survey.sizes - held_out)
         self.evaluation = Evaluation(workload, nodes, held_out, self.note)
 
@@ -68,6 +68,8 @@ class Rounds:
         text = f"{outputs.title(self.settings)}{going_on}\nRun folder: {folder.path}"
         if idle := self.settings.idle():
             text += f"\nWithout effect on this run: {', '.join(idle)}."
+        if account := [*self.experiment.workload.task.data_account]:
+            self.listener({"account": account})
         self.listener({"start": text, "done": len(history), "rounds": rounds})
         for remark in self.experiment.method.remarks():
             self.note(remark)

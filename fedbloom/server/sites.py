@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -13,12 +13,14 @@ from fedbloom import files
 from fedbloom.core.quorum import Quorum
 from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Vector
-from fedbloom.data import columns, own
-from fedbloom.data.examples import Schema, checksum
+from fedbloom.data import account, columns, fitting
+from fedbloom.data.examples import checksum
+from fedbloom.data.holdings import Holdings, agree
+from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, QuorumError, SettingsError
 from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
-from fedbloom.models import named
+from fedbloom.models import named, pretrained
 from fedbloom.privacy import masks
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
@@ -38,11 +40,15 @@ class Agreement(BaseModel):
     sizes: dict[str, int]  # by site, in the order of their client ids
     data: Schema | None  # none for a user's Task
     fitted: bool = False  # to the model. Release 0.1 had that form of `data` only in data.json
+    held_out: list[int] | None = None  # by each site, where its data decides that
+    account: list[str] = []
 
     def experiment(self, settings: Settings) -> Experiment:
         experiment = Experiment(settings, lambda s: consensus.task_at_server(s, self.data))
         sizes = np.array(list(self.sizes.values()))
-        experiment.workload.survey = Survey(sizes, None, checksum(sizes))
+        held_out = None if self.held_out is None else np.array(self.held_out)
+        experiment.workload.survey = Survey(sizes, None, checksum(sizes), held_out)
+        experiment.workload.task.data_account = self.account
         return experiment.checked()
 
 
@@ -83,20 +89,24 @@ class Sites(Nodes):
     def negotiate(self) -> tuple[Agreement, Experiment]:
         s = self.settings
         self.wait_for(list(range(len(self.names))), len(self.names))
-        held = {name: consensus.Holdings(**r.notes) for name, r in self._all("survey").items()}
+        told = {name: Holdings(**reply.notes) for name, reply in self._all("survey").items()}
+        lines = []
         if not s.task:
-            self.schema = consensus.agree(held, s)
-            if not self.schema.images:
-                self.schema = own.scaled(self.schema, s, self._moments())
-            offered, self.schema = self.schema.features, named.fit(self.schema, s)
-            used = columns.positions(offered, self.schema.features)
-            if spare := [name for i, name in enumerate(offered) if i not in used]:
-                raise DataError(
-                    f"The run of these weights had no column {spare[0]!r}, and only a site can "
-                    "leave one out: name it in ignore-columns."
-                )
-        sizes = {name: holdings.count for name, holdings in held.items()}
-        agreement = Agreement(run=self.folder, sizes=sizes, data=self.schema, fitted=True)
+            self.schema = draft = agree(told, s).but(clients=self.names)
+            found, label = [site.findings for site in told.values()], told[self.names[0]].label
+            earlier = pretrained.earlier_schema(s.weights)
+            fitted = fitting.fitted(draft, found, self._moments, label, s, earlier)
+            self.schema = named.fit(fitted, s)
+            columns.find_all(self.schema.features, draft.features, "The sites' data")
+            lines = account.of_holdings(told, self.schema, draft)
+        agreement = Agreement(
+            run=self.folder,
+            sizes={name: site.count for name, site in told.items()},
+            held_out=None if s.task else [site.held or 0 for site in told.values()],
+            data=self.schema,
+            fitted=True,
+            account=lines,
+        )
         experiment = agreement.experiment(s)
         self.settings = experiment.settings
         for name, reply in self._all("query").items():
@@ -140,11 +150,12 @@ class Sites(Nodes):
     def on_fatal(self, cause: str) -> str:
         return cause
 
-    def _for_all(self, kind: str) -> Work:
-        return [(node, self.job(kind=kind, clients=[i])) for i, node in enumerate(self.node_ids)]
+    def _for_all(self, kind: str, **fields: object) -> Work:
+        nodes = enumerate(self.node_ids)
+        return [(node, self.job(kind=kind, clients=[i], **fields)) for i, node in nodes]
 
-    def _all(self, kind: str) -> dict[str, Reply]:
-        replies = list(self.ask(self._for_all(kind), {}, {}, self.settings.node_timeout))
+    def _all(self, kind: str, **fields: object) -> dict[str, Reply]:
+        replies = list(self.ask(self._for_all(kind, **fields), {}, {}, self.settings.node_timeout))
         self._insist({c: cause for reply in replies for c, cause in reply.failures.items()})
         return dict(zip(self.names, replies, strict=True))
 
@@ -152,12 +163,11 @@ class Sites(Nodes):
         if failed := [f"{n}: {failures[c]}" for c, n in enumerate(self.names) if c in failures]:
             raise DataError("\n  ".join(["These sites cannot start:", *failed]))
 
-    def _moments(self) -> Vector | None:
-        s = self.settings
-        if s.scaling != "standard":
-            return None
+    def _moments(self, names: Sequence[str], windows: Vector) -> Vector:
+        s, asked = self.settings, {"measured": names, "windows": windows.tolist()}
         if not s.secure_aggregation:
-            return np.asarray(sum(r.parts["moments"] for r in self._all("moments").values()))
-        reply = secure.add(self, self._for_all("moments"), {}, {}, s.node_timeout)
+            replies = self._all("moments", **asked).values()
+            return np.asarray(sum(reply.parts["moments"] for reply in replies))
+        reply = secure.add(self, self._for_all("moments", **asked), {}, {}, s.node_timeout)
         self._insist(reply.failures)
         return masks.from_digits(reply.parts["sum"]).reshape(3, -1)

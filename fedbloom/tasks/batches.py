@@ -18,7 +18,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fedbloom.data.examples import row_major
+from fedbloom.data.schema import row_major
 from fedbloom.errors import DataError
 from fedbloom.tasks.collation import Collate, Pair, as_pair, stack
 

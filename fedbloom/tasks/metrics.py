@@ -14,20 +14,39 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedbloom.core.wire import Vector
 from fedbloom.errors import DataError
-from fedbloom.tasks import batches, means
+from fedbloom.tasks import batches, means, ranks
 from fedbloom.tasks.collation import Collate, to_device
 from fedbloom.tasks.objective import Objective, are_labels, logits
 
 Extra: TypeAlias = Callable[[Any, Any], Mapping[str, float | Tensor]] | None  # further metrics
-_MAX_CONFUSION = 1000  # beyond this only the per-class counts are kept
+Sums: TypeAlias = Callable[[Any, Any], Mapping[str, Any]] | None  # as `Target.sums`
+_MAX_CONFUSION = 1000  # beyond this only the per-class counts are kept, and there is no AUROC
+_MOST_UNRANKED = 2**20
 _BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the CPU's cache holds
 
 
 @dataclass
 class Tally:
-    """Sums over examples: "count", those of `means` for each averaged metric, and class counts."""
+    """Sums over examples: "count", those of `means` for each averaged metric, and the target's.
+
+    The sums of `ranks` are large, so scores wait in `unranked` until there are many, or `rank`.
+    """
 
     sums: dict[str, Vector] = field(default_factory=dict)
+    unranked: list[tuple[Vector, Vector]] = field(default_factory=list)  # scores, and true classes
+    _waiting: int = 0
+
+    def add_scores(self, batches: Iterable[tuple[Vector, Vector]]) -> None:
+        for scores, true in batches:
+            self.unranked.append((scores, true))
+            self._waiting += scores.size
+            if self._waiting > _MOST_UNRANKED:
+                self.rank()
+
+    def rank(self) -> None:
+        if self.unranked:
+            self.add({"ranks": ranks.sums(*self._joined())})
+        self.unranked, self._waiting = [], 0
 
     def add(self, sums: Mapping[str, Any]) -> None:
         for name, value in sums.items():
@@ -41,7 +60,7 @@ class Tally:
     def classes(self) -> int:
         return int(np.size(self.sums.get("hits", ())))
 
-    def form(self, classes: int) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+    def form(self, classes: int, ranked: bool) -> tuple[dict[str, tuple[int, ...]], list[str]]:
         """The shapes that its sums should have, and those sums that may be undefined."""
         own = [name for name in self.sums if name.startswith("mean.") and name != "mean.loss"]
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["count", "mean.loss", *own], ())
@@ -50,6 +69,9 @@ class Tally:
             shapes |= dict.fromkeys(["hits", "true", "predicted"], (classes,))
         if 0 < classes <= _MAX_CONFUSION:
             shapes["confusion"] = (classes, classes)
+            shapes |= {"ranks": ranks.shape(classes)} if ranked else {}
+        if "errors" in self.sums:
+            shapes["errors"] = (4,)
         return shapes, own
 
     def scores(self) -> dict[str, float]:
@@ -58,7 +80,23 @@ class Tally:
             present = self.sums["true"] + self.sums["predicted"] > 0
             scores.setdefault("accuracy", float(self.sums["hits"].sum() / self.sums["true"].sum()))
             scores.setdefault("macro-f1", float(self.per_class()["f1"][present].mean()))
+        if (area := self._auroc()) is not None:
+            scores.setdefault("auroc", area)
+        if "errors" in self.sums:
+            squared, absolute, mean, mean_square = (self.sums["errors"] / self.count).tolist()
+            scores |= {"rmse": squared**0.5, "mae": absolute}
+            if (variance := mean_square - mean**2) > 1e-12 * mean_square:
+                scores["r2"] = 1 - squared / variance
         return scores
+
+    def _auroc(self) -> float | None:
+        if "ranks" in self.sums:
+            self.rank()
+            return ranks.auroc(self.sums["ranks"])
+        return ranks.exact_auroc(*self._joined()) if self.unranked else None
+
+    def _joined(self) -> list[Vector]:
+        return [*map(np.concatenate, zip(*self.unranked, strict=True))]
 
     def per_class(self) -> dict[str, Vector]:
         hits, true, predicted = (self.sums[name] for name in ("hits", "true", "predicted"))
@@ -98,6 +136,7 @@ def total(stretches: Iterable[Scored]) -> Tally:
     tally, found = Tally(), defaultdict[str, list[means.BatchMean]](list)
     for counts, batch_means in stretches:
         tally.add(counts.sums)
+        tally.add_scores(counts.unranked)
         for name in batch_means:
             found[name] += batch_means[name]
     for name in found:
@@ -106,7 +145,9 @@ def total(stretches: Iterable[Scored]) -> Tally:
 
 
 @torch.no_grad()
-def score(objective: Objective, stream: Iterable[batches.Batch], extra: Extra) -> Scored:
+def score(
+    objective: Objective, stream: Iterable[batches.Batch], extra: Extra, sums: Sums = None
+) -> Scored:
     objective.model.eval()
     tally, found = Tally(), defaultdict[str, list[means.BatchMean]](list)
     for *pair, size in stream:
@@ -128,15 +169,15 @@ def score(objective: Objective, stream: Iterable[batches.Batch], extra: Extra) -
         found["loss"].append(
             means.BatchMean.of(size, value, watch.terms, loss if repeatable else None)
         )
-        tally.add({"count": size})
+        tally.add({"count": size, **(sums(output, targets) if sums else {})})
         scores = logits(output)
         scored = torch.is_tensor(scores) and scores.ndim == 2 and scores.shape[1] > 1
         if scored and are_labels(targets) and len(targets) == len(scores):
-            tally.add(_class_counts(scores, targets))
+            _count_classes(tally, scores, targets)
     return tally, dict(found)
 
 
-def _class_counts(output: Tensor, targets: Tensor) -> dict[str, Vector]:
+def _count_classes(tally: Tally, output: Tensor, targets: Tensor) -> None:
     classes = output.shape[1]
     true, predicted = targets.cpu().numpy().astype(np.int64), output.argmax(1).cpu().numpy()
     counted = (true >= 0) & (true < classes)  # a loss may have an `ignore_index`
@@ -149,4 +190,5 @@ def _class_counts(output: Tensor, targets: Tensor) -> dict[str, Vector]:
     if classes <= _MAX_CONFUSION:
         pairs = np.bincount(true * classes + predicted, minlength=classes**2)
         counts["confusion"] = pairs.reshape(classes, classes)
-    return counts
+        tally.add_scores([(output.detach().float().cpu().numpy()[counted], true)])
+    tally.add(counts)

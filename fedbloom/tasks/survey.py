@@ -21,6 +21,7 @@ class Survey:
     sizes: Vector  # examples of each client, held-out ones included
     labels: list[Vector] | None  # of the first clients' examples, where they are known
     checksum: int
+    held_out: Vector | None = None  # by each client, where the task splits them itself
 
 
 def survey(train_data: Callable[[int], Dataset[Any]], clients: int, test: Any) -> Survey:

@@ -6,12 +6,13 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from fedbloom import seeds
-from fedbloom.data.examples import Schema, checksum
+from fedbloom.data.examples import checksum
+from fedbloom.data.schema import Schema
 from fedbloom.errors import SettingsError
 from fedbloom.models import named
 from fedbloom.settings import Settings
 from fedbloom.tasks.batches import Resident
-from fedbloom.tasks.classification import BuiltInTask
+from fedbloom.tasks.supervised import BuiltInTask
 from fedbloom.tasks.survey import PLOTTED_CLIENTS, Survey
 
 _FEATURES, _CLASSES, _TEST_CLIENTS = 60, 10, 100
@@ -24,7 +25,7 @@ class Synthetic(BuiltInTask):
     """
 
     def __init__(self, settings: Settings, stored: Schema | None = None) -> None:
-        if settings.partition != "dirichlet":
+        if settings.partition not in ("auto", "dirichlet"):
             raise SettingsError("The synthetic data makes its own clients: do not set partition.")
         if settings.model == "auto":
             settings = settings.replace(model="logistic")

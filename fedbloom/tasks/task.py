@@ -13,7 +13,8 @@ from fedbloom.models.sgd import SGD
 from fedbloom.tasks import collation, objective
 
 if TYPE_CHECKING:
-    from fedbloom.data.examples import Schema
+    from fedbloom.data.examples import Split
+    from fedbloom.data.schema import Schema
     from fedbloom.settings import Settings
     from fedbloom.tasks.survey import Survey
 
@@ -32,6 +33,7 @@ class Task(ABC):
     site_data: Path | None = None  # at a real site, the `data` of its site.toml
     evaluation_batch_size: int = 0  # at most; 0 is four times batch-size
     data_schema: "Schema | None" = None  # what inputs and outputs mean, for data.json and predict
+    data_account: Sequence[str] = ()  # lines on how the data was read, shown before round 1
 
     @abstractmethod
     def model(self) -> nn.Module:
@@ -69,6 +71,10 @@ class Task(ABC):
     def augment(self, inputs: Any) -> Any:
         """Change a training batch's inputs at random."""
         return inputs
+
+    def holdout_split(self, client_id: int) -> "Split | None":
+        """Which examples a client trains on and holds out, if not by lot. See `Survey.held_out`."""
+        return None
 
     def survey_data(self) -> "Survey | None":
         """All clients' sizes and a checksum, if they can be had without loading each client."""

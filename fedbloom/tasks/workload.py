@@ -13,17 +13,20 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from fedbloom import references, seeds
 from fedbloom.core.layout import Layout, Role
 from fedbloom.core.wire import Model, Vector
-from fedbloom.data.examples import Schema, checksum
+from fedbloom.data import splits
+from fedbloom.data.examples import checksum
+from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, SettingsError, explained
 from fedbloom.kernels.serving import kernels_of
 from fedbloom.models import pretrained, saved, tensors, wrappers
 from fedbloom.settings import Settings
 from fedbloom.tasks import batches, metrics
-from fedbloom.tasks.classification import Classification
 from fedbloom.tasks.collation import Pair, to_device
 from fedbloom.tasks.objective import Loss, Objective, cross_entropy
+from fedbloom.tasks.supervised import Supervised
 from fedbloom.tasks.survey import Survey, survey
 from fedbloom.tasks.synthetic import Synthetic
+from fedbloom.tasks.targets import target_of
 from fedbloom.tasks.task import Task, own_method
 
 _KEPT_DATASETS = 1024
@@ -34,10 +37,12 @@ class Workload:
     def __init__(self, task: Task) -> None:
         if task.settings.max_grad_norm == "auto":
             task.settings = task.settings.replace(max_grad_norm=task.max_grad_norm)
-        self.task, self.settings = task, task.settings
+        if task.settings.partition == "auto":
+            task.settings = task.settings.replace(partition="dirichlet")
+        self.task, self.settings, self.target = task, task.settings, target_of(task.data_schema)
         self.device = _device(self.settings.device)
         self.collate, self.forward = own_method(task, "collate"), own_method(task, "forward")
-        self.loss: Loss = own_method(task, "loss") or cross_entropy
+        self.loss: Loss = own_method(task, "loss") or self.target.loss
         self.cross_entropy = self.loss is cross_entropy
         self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
         self.kept_state: list[str] = []  # attributes that the trial batch has changed
@@ -140,7 +145,7 @@ class Workload:
     def score(self, data: Dataset[Any], starts: range) -> metrics.Scored:
         self.reset_scratch()
         stream = batches.in_order(data, starts, self.collate)
-        return metrics.score(self.objective, stream, self.task.metrics)
+        return metrics.score(self.objective, stream, self.task.metrics, self.target.sums)
 
     def model_checksum(self) -> int:
         """Of the input, the shapes and the frozen values, which each process finds by itself."""
@@ -164,11 +169,9 @@ class Workload:
     def held_out(self, client: int) -> Dataset[Any]:
         return self._data(client)[2]
 
-    def held_out_size(self, size: Vector | int) -> Vector:
-        """A client keeps at least one example to train on."""
-        share = self.settings.holdout if self.settings.fraction_evaluate else 0
-        held = np.minimum(np.ceil(np.round(size * share, 6)), size - 1)
-        return np.asarray(np.maximum(held, 0), np.int64)
+    def held_out_sizes(self) -> Vector:
+        told = self.survey.held_out
+        return splits.held_out_size(self.survey.sizes, self.settings) if told is None else told
 
     @cached_property
     def test_data(self) -> Dataset[Any] | None:
@@ -185,11 +188,11 @@ class Workload:
         """All of a client's data, the part that it trains on, and the part that it holds out."""
         seeds.seed_globals(self.settings.seed, "data", client)
         data = _examples(self.task.train_data(client))
-        size = batches.count(data)
-        if not (held := int(self.held_out_size(size))):
+        size, told = batches.count(data), self.task.holdout_split(client)
+        kept, held = told or splits.at_client(np.arange(size), client, self.settings)
+        if not len(held):
             return data, data, Subset(data, [])
-        order = seeds.generator(self.settings.seed, "holdout", client).permutation(size).tolist()
-        return data, Subset(data, order[held:]), Subset(data, order[:held])
+        return data, Subset(data, kept.tolist()), Subset(data, held.tolist())
 
 
 def _examples(data: Dataset[Any]) -> Dataset[Any]:
@@ -211,7 +214,7 @@ def task_for(settings: Settings, folder: Path | None = None) -> Task:
         stored = Schema.read(folder / "data.json") if folder else None
     if settings.dataset == "synthetic":
         return Synthetic(settings, stored)
-    return Classification.load(settings, stored)
+    return Supervised.load(settings, stored)
 
 
 def own_task(settings: Settings) -> Task:

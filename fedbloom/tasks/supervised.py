@@ -1,6 +1,7 @@
 """The tasks that settings describe: what they share, and the one for a data set and a partition."""
 
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fedbloom.core.wire import Vector
-from fedbloom.data import builtin, hub, own, partitions
-from fedbloom.data.examples import Data, Examples, Schema, checksum, row_major
+from fedbloom.data import builtin, own, partitions
+from fedbloom.data.examples import Data, Examples, Split, checksum
+from fedbloom.data.groups import Groups
+from fedbloom.data.schema import Schema, row_major
 from fedbloom.errors import SettingsError
 from fedbloom.models import named, pretrained
 from fedbloom.settings import DATASETS, DEFAULTS, SITES, Settings
@@ -66,50 +69,57 @@ def crop_and_flip(images: Tensor) -> Tensor:
     return row_major(picked.permute(0, 3, 1, 2))
 
 
-class Classification(BuiltInTask):
-    def __init__(self, settings: Settings, data: Data, members: list[Vector]) -> None:
-        """`members` are each client's examples among `data.train`."""
+class Supervised(BuiltInTask):
+    def __init__(self, settings: Settings, data: Data) -> None:
         super().__init__(settings, data.schema)
-        self.data, self.members = data, members
+        self.data, self.data_account = data, data.account
         self._stores: dict[int, Vector | Tensor] = {}
 
     @classmethod
     def load(cls, settings: Settings, stored: Schema | None = None) -> Self:
         if settings.dataset == SITES:
             raise SettingsError("This run's data is at its sites: use `fedbloom deploy start`.")
+        fit = partial(named.fit, settings=settings, stored=stored)
         if settings.dataset in DATASETS:
             data = builtin.load(settings.dataset, Path(settings.data_dir).expanduser())
+            singles = Groups.singles(len(data.train))
+            members = partitions.deal(data.train.labels, singles, None, settings)
+            data = replace(data, schema=fit(data.schema), members=members)
         else:
-            data = own.load(settings, named.decoding_size(settings, stored))
-        data = own.with_schema(data, named.fit(data.schema, settings, stored))
-        if ":" in settings.partition:
-            members = hub.partition(data, settings)
-        elif settings.partition != "natural":
-            owners = partitions.partition(data.train.labels, settings)
-            members = partitions.members(owners, settings.num_clients)
-        elif data.owners is None:
-            raise SettingsError("The natural partition needs a table with a client-column.")
-        else:
-            members = partitions.members(data.owners, len(data.schema.clients))
-        if settings.num_clients not in (len(members), DEFAULTS["num-clients"]):
+            size = named.decoding_size(settings, stored)
+            earlier = None if stored else pretrained.earlier_schema(settings.weights)
+            data, settings = own.load(settings, size, stored, fit, earlier)
+        if settings.num_clients not in (clients := len(data.members), DEFAULTS["num-clients"]):
             raise SettingsError(
-                f"num-clients is {settings.num_clients}, but the partition makes {len(members)}."
+                f"num-clients is {settings.num_clients}, but the partition makes {clients}."
             )
-        return cls(settings.replace(num_clients=len(members)), data, members)
+        return cls(settings.replace(num_clients=clients), data)
+
+    def holdout_split(self, client_id: int) -> Split | None:
+        return self.data.splits[client_id] if self.data.splits else None
 
     def train_data(self, client_id: int) -> Resident:
-        return self._resident(self.data.train.take(self.members[client_id]), client_id)
+        return self._resident(self.data.train.take(self.data.members[client_id]), client_id)
 
     def test_data(self) -> Resident:
         return self._resident(self.data.test, None)
 
     def survey_data(self) -> Survey:
-        train, test, s = self.data.train, self.data.test, self.data_schema
+        train, test, members, s = (
+            self.data.train,
+            self.data.test,
+            self.data.members,
+            self.data_schema,
+        )
         inputs = [*s.shape, *s.mean, *s.std, train.checksum, test.checksum, len(test)]
+        splits = [held for _, held in self.data.splits]
+        with np.errstate(over="ignore"):
+            total = checksum(np.array(inputs, np.float32), inputs[-3:], *members)
         return Survey(
-            sizes=np.array([len(rows) for rows in self.members]),
-            labels=[train.labels[rows] for rows in self.members[:PLOTTED_CLIENTS]],
-            checksum=checksum(np.array(inputs, np.float32), inputs[-3:], *self.members),
+            sizes=np.array([len(rows) for rows in members]),
+            labels=None if s.label else [train.labels[rows] for rows in members[:PLOTTED_CLIENTS]],
+            checksum=total if s.format == 1 else checksum(*splits, test.rows, start=total),
+            held_out=np.array([*map(len, splits)]) if splits else None,
         )
 
     def _resident(self, examples: Examples, client: int | None) -> Resident:
@@ -129,5 +139,6 @@ class Classification(BuiltInTask):
         if id(inputs) not in self._stores:
             device = torch.device(self.settings.device)
             fits = device.type == "cuda" and 4 * inputs.nbytes < torch.cuda.mem_get_info(device)[0]
+            fits = fits and inputs.dtype != np.uint16  # which PyTorch cannot index there
             self._stores[id(inputs)] = torch.tensor(inputs, device=device) if fits else inputs
         return self._stores[id(inputs)]

@@ -1,0 +1,167 @@
+"""What a site, or one file of several, tells of its data, and the schema that all then agree on."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from pydantic import BaseModel, NonNegativeInt
+
+from fedbloom.data import columns, declared, labels
+from fedbloom.data.listing import Images, Listing, Reading
+from fedbloom.data.schema import FORMAT, NUMBER, Feature, Scale, Schema
+from fedbloom.errors import DataError
+from fedbloom.settings import Settings
+
+
+class Findings(BaseModel):
+    """Of training rows alone, and never under differential privacy."""
+
+    categories: dict[str, dict[str, NonNegativeInt]] = {}  # by column, the rows of common ones
+    gaps: tuple[str, ...] = ()  # the columns that have some
+    levels: tuple[float, ...] = ()  # the darkest and the brightest, roughly, in deep images
+
+
+class Holdings(BaseModel):
+    count: NonNegativeInt
+    held: NonNegativeInt | None = None  # of those, for evaluation
+    label: str = ""  # its column
+    label_kind: labels.Kind = "class"
+    classes: tuple[str, ...] = ()  # only if the settings list none
+    shape: tuple[int, ...] = ()  # of its images
+    features: dict[str, Feature] = {}
+    left_out: dict[str, str] = {}  # columns, each with the reason
+    identifiers: tuple[str, ...] = ()
+    unnamed: NonNegativeInt = 0
+    findings: Findings = Findings()
+
+    @classmethod
+    def of(cls, listing: Listing, how: Reading) -> "Holdings":
+        kind, images = labels.kind_of(listing, how.settings), isinstance(listing.inputs, Images)
+        told = kind == "class" and not how.settings.classes
+        return cls(
+            count=len(listing),
+            label=listing.label,
+            label_kind=kind,
+            classes=labels.classes_of(listing, how.problems) if told else (),
+            shape=(0, 0, 0) if images else (),
+            features={name: column.form for name, column in listing.columns.items()},
+            left_out=dict(listing.left_out),
+            identifiers=tuple(listing.identifiers),
+            unnamed=listing.unnamed,
+        )
+
+
+def agree(sites: Mapping[str, Holdings], settings: Settings) -> Schema:
+    """One schema for all, with nothing fitted yet."""
+    (first, sample), *_ = sites.items()
+    for name, site in sites.items():
+        if bool(site.shape) != bool(sample.shape):
+            raise DataError(f"Of {first} and {name}, one has images and the other a table.")
+    schema = Schema(
+        format=FORMAT,
+        classes=(classes := _classes(sites, settings)),
+        label=None if classes else Scale(),
+        shape=(shape := _shape([site.shape for site in sites.values()])),
+        decoded=shape,
+        identifiers=tuple(dict.fromkeys(n for site in sites.values() for n in site.identifiers)),
+        unnamed=sample.unnamed,
+    )
+    return schema if shape else schema.with_features(_features(sites, settings))
+
+
+def check_names(sites: Mapping[str, Holdings], settings: Settings) -> None:
+    """A column that the settings name must be in one file at least."""
+    names = [n for site in sites.values() for n in (*site.features, *site.left_out, site.label)]
+    known, source = [*dict.fromkeys([*names, settings.client_column])], ", ".join(sites)
+    for setting in ("ignore-columns", "column-kinds"):
+        wanted = list(settings.values()[setting])
+        for name, found in zip(wanted, columns.match(wanted, known), strict=True):
+            if not found:
+                columns.find_all([name], known, source, setting)
+
+
+def left_out(sites: Mapping[str, Holdings]) -> dict[str, str]:
+    """What one site leaves out, all do."""
+    found = {columns.key(n): (n, why) for s in sites.values() for n, why in s.left_out.items()}
+    return dict(found.values())
+
+
+def _classes(sites: Mapping[str, Holdings], settings: Settings) -> tuple[str, ...]:
+    """None, if the label is a number."""
+    kinds = {site.label_kind: name for name, site in sites.items()}
+    if "number" in kinds:
+        return ()
+    if name := kinds.get("either"):
+        raise DataError(f"The labels of {name}, which are many whole numbers, {labels.EITHER}")
+    told = {name: site.classes for name, site in sites.items()}
+    classes = tuple(map(labels.clean, settings.classes)) or labels.common_classes(told)
+    if len(classes) < 2:
+        have = f"{next(iter(sites))} has" if len(sites) == 1 else "The sites have"
+        raise DataError(f"{have} only the class {classes[0]!r}; there must be two or more.")
+    return classes
+
+
+def _shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    if not shapes[0]:
+        return ()
+    sides = shapes[0][1:]
+    if any(shape[1:] != sides for shape in shapes):
+        sides = (statistics.median_low(max(shape[1:]) for shape in shapes),) * 2
+    return (max(shape[0] for shape in shapes), *sides)
+
+
+def _features(sites: Mapping[str, Holdings], settings: Settings) -> dict[str, Feature]:
+    unwanted = list(left_out(sites))
+    kept = {name: _without(site, unwanted) for name, site in sites.items()}
+    (first, names), *_ = ((name, list(forms)) for name, forms in kept.items())
+    forms: dict[str, dict[str, Feature]] = {name: {} for name in names}
+    for site, own in kept.items():
+        theirs, matches = list(own), columns.match(names, list(own))
+        met = {i for found in matches for i in found[:1]}
+        odd = [name for name, found in zip(names, matches, strict=True) if len(found) != 1]
+        if odd := odd + [name for i, name in enumerate(theirs) if i not in met]:
+            raise DataError(
+                f"Only one of {first} and {site} has the columns {odd[:10]}. Name them alike, or "
+                "leave them out with ignore-columns."
+            )
+        for name, (i,) in zip(names, matches, strict=True):
+            forms[name][site] = own[theirs[i]]
+    if not forms:
+        why = ", ".join(f"{name!r} ({reason})" for name, reason in left_out(sites).items())
+        but = f" Left out: {why[:300]}. To keep one, say what it is in column-kinds." * bool(why)
+        raise DataError(
+            f"{first} has no column of image paths (path-column), nor of features.{but}"
+        )
+    agreed = {name: _one_form(name, by_site) for name, by_site in forms.items()}
+    for name, form in declared.forms(settings, names).items():
+        agreed[name] = agreed[name].model_copy(update={"categories": form.categories})
+    return agreed
+
+
+def _without(site: Holdings, unwanted: Sequence[str]) -> dict[str, Feature]:
+    names = [*site.features, *site.left_out]
+    dropped = {names[i] for found in columns.match(unwanted, names) for i in found}
+    return {name: form for name, form in site.features.items() if name not in dropped}
+
+
+def _one_form(name: str, sites: Mapping[str, Feature]) -> Feature:
+    """An empty column fits any, and yes and no fit both numbers and categories."""
+    if len(forms := set(sites.values())) == 1:
+        return forms.pop()
+    said = {_in_words(form): (site, form) for site, form in sites.items() if form.kind != "empty"}
+    plain = _in_words(NUMBER)
+    if "yes/no" in said and said.keys() & {plain, "category"}:
+        del said["yes/no"]
+    if plain in said and any(form.unit not in ("", "%") for _, form in said.values()):
+        del said[plain]
+    (words, (site, form)), *others = said.items()
+    for other_words, (other, _) in others:
+        raise DataError(
+            f"The column {name!r} is of the kind {words} in {site}, and {other_words} in {other}. "
+            "Write it alike, or say what it is in column-kinds."
+        )
+    orders = {form.order for form in sites.values()} - {""}
+    return Feature(kind=form.kind, unit=form.unit, order=orders.pop() if len(orders) == 1 else "")
+
+
+def _in_words(form: Feature) -> str:
+    return f"{form.kind} in {form.unit}" if form.unit else form.kind

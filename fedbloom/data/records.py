@@ -1,0 +1,114 @@
+"""A listing whose labels are numbered and whose images are decoded, on its way to `Examples`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fedbloom.core.wire import Vector
+from fedbloom.data import cache, features, fitting, labels, scaling
+from fedbloom.data.examples import Examples, checksum
+from fedbloom.data.groups import Links
+from fedbloom.data.holdings import Findings
+from fedbloom.data.listing import Images, Listing, Reading
+from fedbloom.data.schema import Schema
+
+LEAST_AT_A_SITE = 10  # rows that hold a category, for its name to leave the site
+
+
+@dataclass(frozen=True)
+class Records:
+    listing: Listing
+    how: Reading
+    labels: Vector  # class numbers, or floats
+    size: cache.Size
+    images: cache.Decoded | None
+
+    @classmethod
+    def of(
+        cls, listing: Listing, classes: Sequence[str], lacks: str, size: cache.Size, how: Reading
+    ) -> "Records":
+        numbers = labels.numbered(listing, classes, lacks, how.problems)
+        size = replace(size, old=how.old)
+        images = _decoded(listing, size, how)
+        if how.old and images and how.known and images.pixels.shape[1:] != how.known.decoded:
+            images = _decoded(listing, replace(size, shape=how.known.decoded), how)  # for `order`
+        return cls(listing, how, numbers, size, images)
+
+    @property
+    def order(self) -> Vector:
+        """Images are ordered by content, so that they train alike however they are listed."""
+        if self.images is None:
+            return np.arange(len(self.labels))
+        return np.lexsort((self.images.sums, self.labels))
+
+    @property
+    def values(self) -> list[Vector]:
+        """What is equal in two copies of an example."""
+        if self.images:
+            return [self.images.sums, self.labels, *np.nan_to_num(self.images.extremes).T]
+        found = (c.texts.codes if c.texts else c.numbers for c in self.listing.columns.values())
+        return [values for values in found if values is not None]
+
+    def links(self, owners: Vector | None) -> Links:
+        ids = self.listing.identifiers
+        return Links(ids, self.values, bool(self.images), owners, self.how.settings)
+
+    def findings(self, rows: Vector, sites: Vector | None) -> Findings:
+        """Of these rows. If they are at `sites`, one for each, a category is counted at each."""
+        if self.how.settings.private:
+            return Findings()
+        if self.images:
+            known = (extremes := self.images.extremes[rows])[~np.isnan(extremes)]
+            return Findings(levels=fitting.rounded(known.min(), known.max()) if len(known) else ())
+        categories, gaps = {}, []
+        for name, column in self.listing.columns.items():
+            missing = column.numbers is not None and bool(np.isnan(column.numbers[rows]).any())
+            if texts := column.texts:
+                counts = dict(zip(texts.values, _common(texts.codes[rows], sites), strict=False))
+                categories[name] = {text: n for text, n in counts.items() if text and n}
+                missing |= "" in texts.values and texts.values.index("") in texts.codes[rows]
+            gaps += [name] * bool(missing)
+        return Findings(categories=categories, gaps=tuple(gaps))
+
+    def moments(self, rows: Vector, names: Sequence[str], windows: Vector) -> Vector:
+        """As `fitting.Measure`."""
+        found = [self.listing.columns[name].numbers for name in names] + [self.labels]
+        chosen = (values[rows] for values in found[: len(windows)] if values is not None)
+        return scaling.moments(chosen, windows)
+
+    def examples(self, schema: Schema) -> Examples:
+        """In their `order`."""
+        rows, targets = self.order, self.labels
+        if schema.label:
+            targets = ((targets - schema.label.mean) / schema.label.std).astype(np.float32)[:, None]
+        if self.images is None:
+            inputs, total = features.encode(self.listing, schema, self.how.problems)
+            return Examples(inputs, rows, targets, checksum(self.labels, start=total))
+        images = self.images
+        levels = schema.levels if images.pixels.dtype == np.uint16 else ()
+        for row in [] if levels else np.flatnonzero(images.clipped).tolist():
+            self.how.problems.add(self.listing.places[row], cache.OUT_OF_RANGE)
+        if levels or images.pixels.shape[1:] != schema.decoded:
+            size = replace(self.size, shape=schema.decoded, framing=schema.framing, levels=levels)
+            images = _decoded(self.listing, size, self.how) or images
+        total = checksum(images.sums[rows], self.labels[rows])
+        return Examples(images.pixels, rows, targets[rows], total)
+
+
+def _decoded(listing: Listing, size: cache.Size, how: Reading) -> cache.Decoded | None:
+    if not isinstance(listing.inputs, Images):
+        return None
+    folder = Path(how.settings.data_dir).expanduser() / "images"
+    return cache.decoded(listing, size, folder, how.problems)
+
+
+def _common(codes: Vector, sites: Vector | None) -> list[int]:
+    """How many rows hold each category, where enough do. One that occurs once teaches nothing."""
+    if sites is None:
+        return [count * (count > 1) for count in np.bincount(codes).tolist()]
+    kinds = codes.max(initial=0) + 1
+    pairs, counts = np.unique(sites * kinds + codes, return_counts=True)
+    totals = np.bincount(pairs % kinds, counts * (counts >= LEAST_AT_A_SITE))
+    return [int(total) for total in totals]
