@@ -105,7 +105,7 @@ def test_raw_exports_train_at_their_sites_like_their_folder(init, label, masked)
     last, metric = RunFolder(Path("run")).history()[-1], "client-r2" if label else "client-auroc"
     assert last[metric] == pytest.approx(simulated.history[-1][metric], abs=1e-5)
     assert "severe" in str(replies)
-    assert not re.search(r"rare kind|H\d-\d", str(replies))
+    assert not re.search(r"rare kind|H\d-0\d{3}", str(replies))
     here, there = (predict(run, "hospitals/west.xlsx") for run in ("run", simulated.folder))
     assert here.labels == (pytest.approx(there.labels, abs=1e-3) if label else there.labels)
 

@@ -43,6 +43,7 @@ SAVED = {
     },
     "spaces": {"separator": "  "},
     "units": {"rows": [HEADER, *([f"{a} cm", f"${b}", c] for a, b, c in ROWS)]},
+    "a note below": {"rows": [*([c, a, b] for a, b, c in [HEADER, *ROWS]), ["Source: our farm"]]},
     "units below the header": {"rows": [HEADER, ["cm", "g", ""], *ROWS]},
     "totals": {
         "rows": [

@@ -50,14 +50,17 @@ class Table:
             "Run": lambda row: re.sub(r"([\\`*_|<\[\]$])", r"\\\1", row["run"]),
             "Seeds": _seeds,
         }
+        form = "%" if accuracy else "{:.4g}"
         for when in ("final", "best"):
             column = f"{when}-{self.metric}"
-            columns[title(f"{when.title()} {self.metric}")] = partial(_spread, column, accuracy)
+            columns[title(f"{when.title()} {self.metric}")] = partial(_spread, column, form)
         for name in _FURTHER[self.metric]:
             if any(row[name] is not None for row in self.rows):
-                columns[title(name)] = partial(_spread, name, False)
+                columns[title(name)] = partial(
+                    _spread, name, "{:.4g}" if name == "mae" else "{:.3f}"
+                )
         if accuracy and self.target is not None:
-            columns["Macro-F1"] = partial(_spread, "macro-f1", True)
+            columns["Macro-F1"] = partial(_spread, "macro-f1", form)
             columns[f"Rounds to {self.target * 100:g}%"] = _rounds
         columns["MB sent"] = lambda row: _plain(row["bytes"] and row["bytes"] / 1e6)
         columns["Seconds"] = lambda row: _plain(row["seconds"])
@@ -107,13 +110,13 @@ def _seeds(row: Row) -> str:
     return f"{row['seeds']}" + f" ({row['diverged']} diverged)" * bool(row["diverged"])
 
 
-def _spread(column: str, percent: bool, row: Row) -> str:
+def _spread(column: str, form: str, row: Row) -> str:
     if row[column] is None:
         return "diverged" if row["diverged"] == row["seeds"] else ""
     values = [value for value in (row[column], row[f"{column}-std"]) if value is not None]
-    if percent:
+    if form == "%":
         return " ± ".join(f"{100 * value:.1f}" for value in values) + "%"
-    return " ± ".join(f"{value:.4g}" for value in values)
+    return " ± ".join(map(form.format, values))
 
 
 def _rounds(row: Row) -> str:

@@ -45,7 +45,7 @@ class Contents:
     def listing(self) -> Listing:
         lines, r = self.sheet.lines, self.roles
         if not (self.how.old and self.how.labelled):
-            self._drop_totals()
+            self._drop_footer()
         values = self._read_labels()
         if not len(self.sheet.lines):
             raise DataError(f"{self.sheet.source} has no row with a label.")
@@ -85,15 +85,24 @@ class Contents:
                 return i
         return None
 
-    def _drop_totals(self) -> None:
-        """Below its rows, a spreadsheet often sums them up."""
-        last = np.arange(len(self.sheet.lines)) >= len(self.sheet.lines) - 3
-        totals = np.zeros_like(last)
-        for cells in filter(sheets.is_text, [*self.sheet.columns[:3], self.sheet.columns[-1]]):
+    def _drop_footer(self) -> None:
+        """Below its rows, a spreadsheet often sums them up, or has a note in its first column."""
+        count, (first, *rest) = len(self.sheet.lines), self.sheet.columns
+        if count <= 10:
+            return
+        footer = np.zeros(count, bool)
+        for cells in filter(sheets.is_text, [first, *rest[:2], *rest[-1:]]):
             if sheets.among(cells[-3:], _TOTALS).any():
                 found = sheets.among(cells, _TOTALS)
-                totals |= found & (len(last) > 10 and not found[~last].any())
-        self.sheet = self.sheet.without(totals, "of totals")
+                footer |= found & ~found[:-3].any()
+        for row in reversed(
+            range(count - 3, count) if len(rest) > 1 and sheets.is_text(first) else ()
+        ):
+            worded = not re.fullmatch(r"\S*\d\S*", first[row].as_py())  # and so no id
+            if not (footer[row] or (worded and all(sheets.blank(c[row:][:1])[0] for c in rest))):
+                break
+            footer[row] = True
+        self.sheet = self.sheet.without(footer, "of totals or notes")
 
     def _read_labels(self) -> Vector | None:
         """Leaves out the rows that have none, and gives the others' as numbers if they are such."""

@@ -41,7 +41,7 @@ class Sheet:
         """`rows` is a mask. They are remarked on if there is `what` to say of them."""
         if not (count := int(rows.sum())):
             return self
-        first = ", ".join(map(str, self.lines[rows][:5])) + ", ..." * (count > 5)
+        first = ", ".join(map(str, self.lines[rows][:5])) + " and others" * (count > 5)
         told = f"{count:,} row{'s' * (count > 1)} {what}: {self.word}{'s' * (count > 1)} {first}"
         kept = pa.array(~rows)
         return replace(

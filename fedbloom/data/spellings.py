@@ -20,6 +20,7 @@ def category(text: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", text).split())
     if (folded := text.casefold()) in GAPS:
         return ""
+    folded = folded.rstrip(".") or folded
     if whole := re.fullmatch(r"0*(\d+?)([.,]0+)?", text):  # a workbook drops such zeros
         return whole[1]
     return text if len(text) == 2 and folded not in FLAGS else folded
