@@ -20,11 +20,11 @@ _REPLY = TypeAdapter(Reply)
 
 
 class Job(BaseModel):
-    kind: Literal["query", "train", "evaluate", "survey", "moments"]  # the last two are for sites
+    kind: Literal["query", "train", "evaluate", "survey", "findings", "moments"]  # 3 are for sites
     settings: dict[str, Any]
     folder: str  # the run folder; for a site, the name under which it keeps this run's state
     data_schema: dict[str, Any] | None = None  # what the sites have agreed on
-    measured: list[str] = []  # with `windows`: as for `fitting.Measure`
+    measured: list[str] = []  # with `windows`: as for `fitting.Moments`
     windows: list[list[float]] = []
     import_path: list[str] = []  # the server's, in a simulation
     round: int = 0

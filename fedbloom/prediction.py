@@ -112,36 +112,39 @@ def predict(
     """
     folder, problems = RunFolder(Path(run).absolute()), Problems()
     objective = Objective(load_model(run, file, model=model), cross_entropy, None)
-    for name in by_name(reading).keys() - set(FOR_NEW_DATA):
-        raise SettingsError(f"predict cannot set {name}. {nearest(name, FOR_NEW_DATA)}")
+    if odd := sorted(by_name(reading).keys() - set(FOR_NEW_DATA)):
+        raise SettingsError(f"predict cannot set {odd[0]}. {nearest(odd[0], FOR_NEW_DATA)}")
     how = Reading(folder.settings().replace(**reading), problems, schema := _schema(folder), False)
     listing, target = _listing(Path(data), how, schema), target_of(schema)
-    labels, probabilities = [], []
-    for batch in _batches(listing, schema, problems):
+    labels, probabilities, notes = [], [], list(listing.remarks)
+    for batch in _batches(listing, schema, problems, notes):
         output = objective.output(objective.inputs(schema.prepare(batch).to(objective.device)))
         some, shares = target.decode(output)
         labels += some
         probabilities.append(shares)
     problems.stop()
     unseen = {} if schema.images else features.unseen(listing, schema)
-    notes = [f"{n!r} has an unknown category in {count:,} row(s)" for n, count in unseen.items()]
+    notes += [f"{n!r} has an unknown category in {count:,} row(s)" for n, count in unseen.items()]
     return Predictions(
         inputs=list(listing.inputs.names if isinstance(listing.inputs, Images) else listing.places),
         labels=labels,
         probabilities=np.concatenate(probabilities),
         classes=schema.classes,
         identifiers={name: texts.tolist() for name, texts in listing.identifiers.items()},
-        notes=[*listing.remarks, *notes],
+        notes=notes,
     )
 
 
-def _batches(listing: Listing, schema: Schema, problems: Problems) -> Iterator[Vector]:
+def _batches(
+    listing: Listing, schema: Schema, problems: Problems, notes: list[str]
+) -> Iterator[Vector]:
     if not schema.images:
         inputs, _ = features.encode(listing, schema, problems)
         problems.stop()
         yield from np.split(inputs, range(_ROWS, len(inputs), _ROWS))
         return
     size = cache.Size(framing=schema.framing, levels=schema.levels, old=schema.format == 1)
+    clipped: list[str] = []
     decode = partial(size.decode, shape=(shape := schema.decoded or schema.shape))
     for start in range(0, len(listing), _IMAGES):
         rows = range(start, min(start + _IMAGES, len(listing)))
@@ -149,9 +152,16 @@ def _batches(listing: Listing, schema: Schema, problems: Problems) -> Iterator[V
         for row, image in zip(rows, found, strict=True):
             if image and image.clipped and not schema.levels:
                 problems.add(listing.places[row], cache.OUT_OF_RANGE)
+            elif image and image.clipped:
+                clipped.append(listing.places[row])
         images = [image.values if image else np.zeros(shape, np.uint8) for image in found]
         deep = any(image.dtype == np.uint16 for image in images)
         yield np.stack([*map(cache.widened, images)] if deep else images)
+    if clipped:
+        levels = "{:g} to {:g}".format(*schema.levels)
+        notes.append(
+            f"{len(clipped):,} image(s) go beyond training's {levels}, as {clipped[0]} does"
+        )
 
 
 def _schema(folder: RunFolder) -> Schema:

@@ -44,9 +44,15 @@ _NAMES: dict[str, Collection[str]] = {
 _COLUMN_KINDS = ("number", "category", "date", "day-first", "month-first")
 READING = (  # of a table
     *("path-column", "label-column", "group-column", "ignore-columns", "column-kinds"),
-    *("encoding", "decimal"),
+    *("missing-values", "encoding", "decimal"),
 )
-FOR_NEW_DATA = ("path-column", "column-kinds", "encoding", "decimal")  # which `predict` takes
+FOR_NEW_DATA = (
+    "path-column",
+    "column-kinds",
+    "missing-values",
+    "encoding",
+    "decimal",
+)  # which `predict` takes
 _FOR_FILES = ("test-data", "test-fraction", "client-column", "label-kind", "classes", *READING)
 _FOR_MODELS = ("model", "weights", "freeze")
 _FOR_BUILT_IN = ("dataset", "partition", "feature-noise", "image-size", "augment", *_FOR_MODELS)
@@ -157,6 +163,7 @@ class Settings(BaseModel):
     column_kinds: Kinds = _setting(
         "", "What columns hold, as in \"zip = 'category', sex = ['M', 'F']\". Default: detected."
     )
+    missing_values: Names = _setting("", "Further spellings of a gap, as in 'UNK, -999'.")
     classes: Names = _setting("", "All labels, in order. Default: those in the data, sorted.")
     encoding: str = _setting("", "Of your CSV, as in cp1251. Default: detected.")
     decimal: str = _setting("", "Your CSV's decimal mark: a point or a comma. Default: detected.")

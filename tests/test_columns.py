@@ -53,6 +53,10 @@ def test_categories_get_an_input_each_whatever_their_case():
         (["<30", ">30", "NO"] * 2, "category"),
         (["+", "-"] * 2, "category"),
         (["12%", "0.5%", "7%", "9 %"], "number"),
+        (["13AUG2021", "01SEP2021:10:30:00"], "date"),
+        (["Mar-2019", "2019-04"], "date"),
+        (["10:39:00", "9:05"], "date"),
+        (["2005-06", "2012-13"] * 2, "category"),
         (["5 Jan 2024", "2024-03-01", "25/12/2023", "?"], "date"),
     ],
 )
@@ -104,6 +108,59 @@ def test_dates_are_years_from_2020(moment, day, time):
     assert found.years[0] * 365.25 * 86400 == pytest.approx(seconds, abs=0.01)
 
 
+def test_a_declared_order_of_day_and_month_holds():
+    _, inputs = read(["01.02.2020", "01.03.2020"], column_kinds={"x": "month-first"})
+    assert 365.25 * inputs.ravel() == pytest.approx([1, 2])
+    with pytest.raises(DataError, match="line 3: column 'x' holds '05/13/2020', not a date"):
+        read(["01/02/2020", "05/13/2020"], column_kinds={"x": "day-first"})
+
+
+def test_further_spellings_of_a_gap_can_be_given():
+    _, inputs = read(["1", "UNK", "-999.0", "3"], missing_values="unk, -999")
+    assert inputs.tolist() == [[1, 0], [0, 1], [0, 1], [3, 0]]
+
+
+def test_listed_categories_must_occur():
+    with pytest.raises(DataError, match="nothing that column-kinds lists"):
+        read(["male", "female"], column_kinds="x = ['M', 'F']")
+
+
+def test_files_that_may_spell_things_differently_are_remarked_on():
+    Path("set").mkdir()
+    table("set/a.csv", sex=["M", "F"] * 20, label=["pos", "neg"] * 20)
+    table("set/b.csv", sex=["male", "female"] * 20, label=["positive", "negative"] * 20)
+    said = " ".join(load("set").data_account)
+    assert "no part has all the classes" in said
+    assert "a.csv and b.csv share no category of 'sex'" in said
+
+
+def test_yes_and_no_do_not_go_with_1_and_2():
+    Path("set").mkdir()
+    table("set/a.csv", smoker=["yes", "no"] * 4, label="ab" * 4)
+    table("set/b.csv", smoker="12" * 4, label="ab" * 4)
+    with pytest.raises(DataError, match=r"b\.csv: column 'smoker' is of the kind number"):
+        load("set")
+    folder = quick(None, dataset="set/a.csv").folder
+    with pytest.raises(DataError, match="line 3: column 'smoker' holds '2', not yes or no"):
+        predict(folder, "set/b.csv")
+
+
+def test_weights_are_not_used_on_another_unit():
+    table("kg.csv", mass=[f"{i}.5 kg" for i in range(20)], label="ab" * 10)
+    table("lb.csv", mass=[f"{i}.5 lb" for i in range(20)], label="ab" * 10)
+    with pytest.raises(DataError, match="number in lb, and elsewhere of the kind number in kg"):
+        load("lb.csv", weights=quick(None, dataset="kg.csv").folder / "model.pt")
+
+
+def test_a_label_that_was_named_by_its_place_is_found_by_its_name_in_the_test_set():
+    a, b = np.random.default_rng(0).normal(size=(2, 60))
+    table("train.csv", a=a[:50], b=b[:50], price=100 + a[:50])
+    table("test.csv", price=100 + a[50:], a=a[50:], b=b[50:])
+    data = load("train.csv", test_data="test.csv", label_column="last").data
+    labels = data.test.labels[:, 0] * data.schema.label.std + data.schema.label.mean
+    assert labels == pytest.approx(100 + a[50:])
+
+
 def test_an_unclear_order_of_day_and_month_is_asked_for():
     values = ["01/02/2020", "01/03/2020"]
     with pytest.raises(DataError, match="line 2: column 'x' holds '01/02/2020', whose day may"):
@@ -123,18 +180,26 @@ SHUFFLED = np.random.default_rng(0).permutation(60)
             (name, SHUFFLED * 7919 % 100_003, "identifier")
             for name in ("patient_id", "PassengerId", "No.", "Sample ID", "MRN", "PatNr", "患者ID")
         ),
-        ("Kennung", np.arange(60) ** 2, "identifier"),
-        ("Kennung", SHUFFLED + 1000, "identifier"),
-        ("Kennung", [f"A-{i // 3}9" for i in range(90)], "identifier"),
+        ("Kennung", np.arange(60) ** 2, "numbers the rows"),
+        ("Kennung", SHUFFLED + 1000, "numbers the rows"),
+        ("Kennung", [f"A-{i // 3}9" for i in range(90)], "too many different values"),
+        ("Kennung", [f"a-{i // 12}" for i in range(360)], "identifier"),
+        ("user", ["ann", "bo", "cy", "di"] * 20, "identifier"),
+        ("patientunitstayid", SHUFFLED % 20, "identifier"),
+        ("set", ["train", "test"] * 9, "names a split, which only test-data can give"),
         ("subject", SHUFFLED % 6, "identifier"),
-        ("ticket", [f"PC {i}" if i % 4 == 0 else 3000 + 17 * i for i in SHUFFLED], "identifier"),
+        (
+            "ticket",
+            [f"PC {i}" if i % 4 == 0 else 3000 + 17 * i for i in SHUFFLED],
+            "too many different values",
+        ),
         ("remark", [f"came back after {i} days of rest" for i in range(60)], "free text"),
         ("x", [""] * 60, "empty"),
     ],
 )
 def test_what_is_no_feature_is_left_out_and_named(name, values, why):
     assert read(values, name)[0].features == ("noise",)
-    assert f"Left out: {name} ({why})." in load("t.csv", num_clients=2).data_account
+    assert f"Left out: {name} ({why})." in load("t.csv", num_clients=2).data_account[3]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +210,7 @@ def test_what_is_no_feature_is_left_out_and_named(name, values, why):
         ("education-num", SHUFFLED % 16),
         ("No. of children", SHUFFLED % 4),
         ("body mass index", SHUFFLED % 20),
+        ("PT", 10 + SHUFFLED % 6),
         ("lipid", SHUFFLED % 50),
         ("has id", ["yes", "no"] * 30),
         ("sample", ["blood", "urine"] * 30),
@@ -174,7 +240,8 @@ def fitted(values, parts=1):
     def measure(windows):
         return sum(scaling.moments([part], windows) for part in np.array_split(values, parts))
 
-    return [found.item() for found in scaling.fit(measure, np.array([True]))]
+    (fit,) = scaling.fit(measure, [True])
+    return [fit.mean, fit.spread, fit.log]
 
 
 @pytest.mark.parametrize("parts", [1, 7])
@@ -230,6 +297,7 @@ def test_rows_without_a_label_are_left_out_and_counted():
         (["007", "010", "020"], ("007", "010", "020")),
         (["0.5", "0.50", "1.0", "1"], ("0.5", "1")),
         (["+", "-"], ("+", "-")),
+        ([*range(2, 11), *"AJKQ"], (*map(str, range(2, 11)), *"AJKQ")),
         ([*range(100)], tuple(map(str, range(100)))),
         (["0", "1", "unknown"], ("0", "1", "unknown")),
     ],
@@ -258,7 +326,8 @@ def test_a_folder_of_tables_is_a_client_a_file():
         [120, 150, 90],
     )
     assert {name: schema.form(name).kind for name in schema.features} == {
-        **dict.fromkeys(["Age", "Smoker", "ST dep.", "Chol"], "number"),
+        **dict.fromkeys(["Age", "ST dep.", "Chol"], "number"),
+        "Smoker": "yes/no",
         **{"Seen": "date", "Sex": "category", "Pain": "category"},
     }
     assert schema.form("Pain").categories == ("mild", "none", "severe")  # 9 rows, at three sites
@@ -279,6 +348,7 @@ def test_files_that_are_saved_differently_give_the_same_inputs():
 def test_train_and_test_in_a_folder_are_no_clients():
     Path("set").mkdir()
     table("set/train.csv", x=np.arange(30) / 7, label="ab" * 15)
+    table("set/sample_submission.csv", id=[1], label="a")
     table("set/test.csv", x=np.arange(1, 7) / 11, label="ab" * 3)
     data = load("set").data
     assert (len(data.train), len(data.members), len(data.test)) == (30, 5, 6)

@@ -361,3 +361,22 @@ def test_leafs_users_are_the_clients():
     leaf("vectors.json", {"a": 20, "b": 30}, 3, width=60)
     assert load("vectors.json").data_schema.shape == (60,)
     assert len(load("vectors.json", partition="iid", num_clients=7).data.members) == 7
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_images_of_whole_numbers_in_any_type_are_not_taken_for_copies(dtype):
+    x = np.random.default_rng(0).integers(2, 256, (60, 8, 8)).astype(dtype)
+    y = np.arange(60) % 2
+    np.savez("set.npz", x_train=x[:40], y_train=y[:40], x_test=x[40:], y_test=y[40:])
+    task = load("set.npz")
+    assert (len(task.data.test), task.data_schema.levels) == (20, (0, 256))
+    assert "repeat" not in str(task.data_account)
+
+
+def test_a_patients_folder_of_images_stays_together():
+    for i in range(60):
+        Path(folder := f"set/{KINDS[i // 30]}/patient{i // 3}").mkdir(parents=True, exist_ok=True)
+        picture(0, i).save(f"{folder}/{i}.png")
+    data = load("set").data
+    assert len(data.test) == 12
+    assert not set(data.train.rows // 3) & set(data.test.rows // 3)

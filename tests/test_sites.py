@@ -88,7 +88,7 @@ def test_sites_agree_on_classes_and_scaling_and_train_like_their_simulation(init
     unmasked = {name for reply in replies for name in reply.content.array_records.get("arrays", ())}
     assert bool(unmasked & {"moments", "update", "control"}) == (not options)
     # The start with two passes for the scaling, the rounds, and the evaluation with its ranks.
-    assert len(replies) == 3 * (2 + (4 if options else 1) * (2 + 3) + 1 + 4 * bool(options))
+    assert len(replies) == 3 * (3 + (4 if options else 1) * (2 + 3) + 1 + 4 * bool(options))
     assert ("ranks" in unmasked) == (not options)
 
 
@@ -105,6 +105,7 @@ def test_raw_exports_train_at_their_sites_like_their_folder(init, label, masked)
     last, metric = RunFolder(Path("run")).history()[-1], "client-r2" if label else "client-auroc"
     assert last[metric] == pytest.approx(simulated.history[-1][metric], abs=1e-5)
     assert "severe" in str(replies)
+    assert '"yes":' not in str(replies)  # how many smoke goes only into the sum
     assert not re.search(r"rare kind|H\d-0\d{3}", str(replies))
     here, there = (predict(run, "hospitals/west.xlsx") for run in ("run", simulated.folder))
     assert here.labels == (pytest.approx(there.labels, abs=1e-3) if label else there.labels)
@@ -402,3 +403,16 @@ def test_a_column_that_the_run_of_the_weights_lacked_is_left_out_and_named(init)
     model, _ = deploy(events.append)
     assert model["1.weight"].shape[1] == 1
     assert "Left out: length (unknown to the weights)." in events[0]["account"]
+
+
+def test_what_one_site_leaves_out_or_ignores_is_as_in_the_folder(init):
+    Path("set").mkdir()
+    x = np.random.default_rng(0).normal(size=(2, 120))
+    table(
+        "set/a.csv", x=x[0], y=x[1], note=[f"n{i}" for i in range(120)], extra=x[0], label=x[0] > 0
+    )
+    x = x[:, :60].repeat(2, 1) + 0.5  # pairs of rows that are equal but for the note
+    table("set/b.csv", x=x[0], y=x[1], note="pq" * 60, label=x[0] > 0)
+    init("--ignore-columns", "extra", sites="a=set/a.csv,b=set/b.csv")
+    settings = {"rounds": 3, "fraction_evaluate": 1, "test_fraction": 0, "ignore_columns": "extra"}
+    assert distance(deploy()[0], simulate(dataset="set", **settings).state_dict) < 1e-6

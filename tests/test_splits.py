@@ -64,6 +64,22 @@ def test_labels_by_lot_score_as_chance_where_rows_apart_would_score_high():
     assert apart > 0.9
 
 
+@pytest.mark.parametrize("ignored", ["", "Kennung"])
+def test_numbers_that_give_the_label_away_keep_their_rows_together(ignored):
+    task = load(visits(Kennung=1001 + 7 * WHO), fraction_evaluate=1, ignore_columns=ignored)
+    assert sum(len(set(WHO[rows])) for rows in sides(task)) == 80
+
+
+def test_a_column_that_is_an_identifier_in_one_file_is_one_in_all():
+    Path("set").mkdir()
+    who = np.concatenate([WHO, 100 + np.arange(180) // 12])
+    for name, own in zip("ab", np.split(who, [400]), strict=True):
+        visits(f"set/{name}.csv", own, code=[f"K{i}" for i in own])
+    data = load("set").data
+    assert max(who[data.test.rows]) >= 100
+    assert not set(who[data.test.rows]) & set(who[data.train.rows])
+
+
 def test_rows_that_are_equal_by_chance_are_not_copies():
     a, b, c = np.random.default_rng(0).integers(2, size=(3, 200))
     data = load(table("t.csv", a=a, b=b, c=c, label=a ^ b)).data
@@ -77,9 +93,10 @@ def test_rows_without_an_id_are_not_one_patient():
     assert not {*WHO[data.test.rows[data.test.rows < 200]]} & {*WHO[data.train.rows]}
 
 
-def test_a_patient_of_two_hospitals_is_held_out_at_both_or_at_neither():
+@pytest.mark.parametrize("each", [WHO, np.arange(80)])
+def test_a_patient_of_two_hospitals_is_held_out_at_both_or_at_neither(each):
     Path("set").mkdir()
-    who = np.concatenate([WHO[:300], WHO[100:][::-1]])
+    who = np.concatenate([each[each < 60], each[each >= 20][::-1]])
     for name, own in zip("ab", np.split(who, 2), strict=True):
         visits(f"set/{name}.csv", own, MRN=own)
     test, *parts = (set(who[rows]) for rows in sides(load("set", fraction_evaluate=1)))
@@ -111,6 +128,9 @@ def test_a_test_set_loses_the_patients_that_were_trained_on():
     task = load("train.csv", test_data="test.csv")
     assert task.data.test.rows.tolist() == list(range(20, 120))
     assert "left out 20 test example(s) that" in task.data_account[-1]
+    private = load("train.csv", test_data="test.csv", dp_clip_norm=1, dp_epsilon=1)
+    assert len(private.data.test) == 120  # or its size would show who takes part
+    assert "the scores are too high" in private.data_account[-1]
 
 
 def test_a_test_set_may_number_its_rows_anew():

@@ -43,6 +43,11 @@ SAVED = {
     },
     "spaces": {"separator": "  "},
     "units": {"rows": [HEADER, *([f"{a} cm", f"${b}", c] for a, b, c in ROWS)]},
+    "R's row names": {"rows": [HEADER, *([f"r{i}", *row] for i, row in enumerate(ROWS))]},
+    "a sum without a word": {
+        "rows": [*renamed("0", "1", "2"), ["180", "280000", "60"]],
+    },
+    "signs in the label's name": {"rows": [["length", "mass", "Diagnosis (+/-)"], *ROWS]},
     "a note below": {"rows": [*([c, a, b] for a, b, c in [HEADER, *ROWS]), ["Source: our farm"]]},
     "units below the header": {"rows": [HEADER, ["cm", "g", ""], *ROWS]},
     "totals": {
@@ -160,8 +165,9 @@ def test_several_faults_are_reported_with_file_line_and_cause():
         ("a,category,y\n1,2,0\n2,1,1\n", "both 'category' and 'y'"),
         ("a,label\n1,0\n2,1\n3,0\n4,l\n", "line 5: column 'label' holds 'l'"),
         ("a,label\n1,\n2,NA\n", "no row with a label"),
-        ("a,,label\n1,2,x\n", "a column without a name"),
+        ("a,,label\n1,2,x\n", "column 2 has values, but no name"),
         ("id,label\n1,x\n2,y\n", r"nor of features. Left out: 'id' \(identifier\)"),
+        ("label,a,b\nx,1,2\ny,3\nx,4,5\n", "line 3: it has fewer cells than the table's 3"),
         ("a,label\n1,x\n1e300,y\n", "line 3: column 'a' holds '1e300', which is too large"),
         ("PK\x03\x04\0\0", "Save it as CSV"),
     ],

@@ -177,3 +177,19 @@ def test_predict_takes_a_file_without_a_header_with_or_without_the_label(place, 
     assert {row["label"] for row in printed} <= {"+", "-"}
     with pytest.raises(DataError, match="Give it the 3 columns"):
         predict(folder, write("new.csv", [[*row, "1"] for row in labelled]))
+
+
+def test_predict_asks_where_the_runs_decimal_comma_makes_a_number_unclear():
+    rows = [[f"{i}.150", f"0,{i}", "ab"[i % 2]] for i in range(1, 20)]
+    folder = quick(None, dataset=write("t.tsv", [["a", "b", "label"], *rows], "\t")).folder
+    write("new.tsv", [["a", "b"], ["9.150", "0"]], "\t")
+    with pytest.raises(DataError, match="Set decimal"):
+        predict(folder, "new.tsv")
+    assert len(predict(folder, "new.tsv", decimal=",").labels) == 1
+
+
+def test_predict_takes_no_category_for_a_total():
+    x = np.arange(24) / 7
+    path = table("t.csv", quality=["good", "average"] * 12, x=x, label="ab" * 12)
+    table("new.csv", quality=["good"] * 22 + ["average"] * 2, x=x)
+    assert len(predict(quick(None, dataset=path).folder, "new.csv").labels) == 24

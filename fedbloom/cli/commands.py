@@ -144,7 +144,7 @@ def _predict(args: argparse.Namespace) -> None:
         write_csv(args.out, rows)
         return
     try:
-        (text := csv_text(rows, sys.stdout.isatty())).encode(sys.stdout.encoding)
+        (text := csv_text(rows, sys.stdout.isatty())).encode(sys.stdout.encoding or "utf-8")
     except UnicodeError:
         raise SettingsError(
             f"The labels cannot be printed in {sys.stdout.encoding}: use --out."

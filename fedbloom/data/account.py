@@ -2,91 +2,134 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from fedbloom.core.wire import Vector
 from fedbloom.data import holdings
 from fedbloom.data.examples import Data
 from fedbloom.data.groups import Groups
 from fedbloom.data.holdings import Holdings
+from fedbloom.data.identifiers import COUNTER, RARE
 from fedbloom.data.listing import Listing
 from fedbloom.data.schema import Schema
+from fedbloom.settings import Settings
 
 _KINDS = {"number": "numbers", "category": "categories", "yes/no": "yes or no", "date": "dates"}
-
-
-def of_files(
-    data: Data,
-    parts: Sequence[Listing],
-    tests: Sequence[Listing],
-    told: Mapping[str, Holdings],
-    draft: Schema,
-    groups: Groups,
-    remarks: Sequence[str],
-) -> list[str]:
-    schema, held = data.schema, sum(len(out) for _, out in data.splits)
-    counts = np.zeros(0, np.int64)
-    if schema.classes:
-        labels = [data.train.labels, *[data.test.labels] * (not tests)]
-        counts = np.bincount(np.concatenate(labels), minlength=len(schema.classes))
-    split = [f"{len(data.train) - held:,} train at {_count(len(data.members), 'client')}"]
-    split += [f"{held:,} are held out there"] * bool(held)
-    tested = f"{len(data.test):,} are the test set" if len(data.test) else "there is no test set"
-    few = " (too few examples or groups)" * (not len(data.test) and not held)
-    together = [f"share {name!r}" for name in groups.by]
-    together += [f"are equal ({_count(groups.copies, 'repeat')})"] * bool(groups.copies)
-    stay = f" Examples that {' or '.join(together)} stay together." * bool(together)
-    several = len(parts) + len(tests) > 1
-    said = [
-        f"{Path(part.source).name}: {remark}" if several else remark
-        for part in (*parts, *tests)
-        for remark in part.remarks
-    ]
-    return [
-        *of_holdings(told, schema, draft, counts.tolist()),
-        f"Split: {', '.join(split)}, and {tested}{few}.{stay}",
-        *(f"Note: {remark}." for remark in [*remarks, *said[:12]]),
-        *[f"Note: and {len(said) - 12} more."] * (len(said) > 12),
-    ]
+_DROPPED = {"empty": "empty", "category": "no common category"}
+_MOST_NOTES = 12
 
 
 def of_holdings(
-    told: Mapping[str, Holdings], schema: Schema, draft: Schema, counts: Sequence[int] = ()
+    told: Mapping[str, Holdings],
+    schema: Schema,
+    draft: Schema,
+    settings: Settings,
+    labels: Vector | None = None,
 ) -> list[str]:
-    """`draft` has the features that fitting has dropped too, and `counts` are of the classes."""
-    total, sample = sum(site.count for site in told.values()), next(iter(told.values()))
-    each = _some(f"{name}: {site.count:,}" for name, site in told.items())
-    where = Path(next(iter(told))).name if len(told) == 1 else f"{len(told):,} parts ({each})"
-    bare = ", without a header" * bool(schema.unnamed)
-    classes = [f"{name}: {count:,}" for name, count in zip(schema.classes, counts, strict=False)]
-    label = f"{len(schema.classes):,} classes ({_some(classes or schema.classes)})"
-    if schema.label:
-        label = f"a number, around {schema.label.mean:.4g} ± {schema.label.std:.3g}"
-    lines = [
-        f"Read {_count(total, 'image' if schema.images else 'row')} from {where}{bare}.",
-        f"Label{f' {sample.label!r}' * bool(sample.label)}: {label}.",
-        _images(schema) if schema.images else _features(schema),
-    ]
+    """`draft` has the features that fitting has dropped too."""
+    total, where = sum(site.count for site in told.values()), Path(next(iter(told))).name
+    if len(told) > 1:
+        where = f"{len(told):,} parts ({_some(f'{n}: {s.count:,}' for n, s in told.items())})"
+    if schema.unnamed:
+        where += ", without a header"
     left_out = holdings.left_out(told)
     for name in set(draft.features) - set(schema.features):
-        reasons = {"empty": "empty", "category": "no common category"}
-        left_out[name] = reasons.get(draft.form(name).kind, "unknown to the weights")
-    return lines + _left_out(left_out)
+        left_out[name] = _DROPPED.get(draft.form(name).kind, "unknown to the weights")
+    lines = [
+        f"Read {_count(total, 'image' if schema.images else 'row')} from {where}.",
+        _label(schema, settings, labels),
+        _images(schema) if schema.images else _features(schema),
+        *_left_out(left_out),
+    ]
+    if 0 < max(len(site.classes) for site in told.values()) < len(schema.classes):
+        lines += notes(["no part has all the classes, so check that they write their labels alike"])
+    return lines
 
 
 def of_site(told: Holdings) -> str:
-    classes = f" of the classes {', '.join(told.classes)}" if told.classes else ""
-    first = f"{told.count:,} examples{classes}" + (f", shape {told.shape}" if told.shape else "")
-    forms = {name: form for name, form in told.features.items() if form.kind != "empty"}
-    features = [_features(Schema(classes=(), shape=()).with_features(forms))] if forms else []
-    return "\n     ".join([first, *features, *_left_out(told.left_out)])
+    lines = [f"{told.count:,} examples"]
+    if told.classes:
+        lines[0] += f" of the classes {', '.join(told.classes)}"
+    if told.shape:
+        lines[0] += f", shape {told.shape}"
+    if forms := {name: form for name, form in told.features.items() if form.kind != "empty"}:
+        lines.append(_features(Schema(classes=(), shape=()).with_features(forms)))
+    lines += _left_out(told.left_out) + notes(f"it has no column {name!r}" for name in told.absent)
+    return "\n     ".join(lines)
+
+
+def of_split(data: Data, groups: Groups) -> list[str]:
+    held = sum(len(out) for _, out in data.splits)
+    text = f"Split: {len(data.train) - held:,} train at {_count(len(data.members), 'client')}"
+    if held:
+        text += f", {held:,} are held out there"
+    if len(data.test):
+        text += f", and {len(data.test):,} are the test set."
+    else:
+        text += ", and there is no test set" + ("." if held else ", so nothing is scored.")
+    together = [f"share {name!r}" for name in groups.by]
+    if groups.copies:
+        together.append(f"are equal ({_count(groups.copies, 'repeat')})")
+    return [f"{text} Examples that {' or '.join(together)} stay together." if together else text]
+
+
+def of_parts(parts: Sequence[Listing], tests: Sequence[Listing], draft: Schema) -> list[str]:
+    """Remarks on each file, and on those that seem to write a column in different ways."""
+    files = [*parts, *tests]
+    if len(files) == 1:
+        return list(parts[0].remarks)
+    said = [f"{Path(part.source).name}: {remark}" for part in files for remark in part.remarks]
+    known, categories = draft.without_empty(), dict[str, dict[str, Iterable[str]]]()
+    for part in files if not draft.images else ():
+        found = part.named_as(known).columns.items()
+        texts = {
+            n: c.texts.values for n, c in found if c.texts and known.form(n).kind == "category"
+        }
+        categories[Path(part.source).name] = dict(texts)
+    return said + strangers(categories)
+
+
+def strangers(sites: Mapping[str, Mapping[str, Iterable[str]]]) -> list[str]:
+    """`sites` has each one's categories by column."""
+    said = {}
+    for (one, ours), (other, theirs) in pairwise(sites.items()):
+        for name in ours.keys() & theirs.keys():
+            a, b = (set(side[name]) - {""} for side in (ours, theirs))
+            if min(len(a), len(b)) > 1 and a.isdisjoint(b):
+                said[name] = (
+                    f"{one} and {other} share no category of {name!r}. Are they spelt alike?"
+                )
+    return [said[name] for name in sorted(said)]
+
+
+def notes(remarks: Iterable[str]) -> list[str]:
+    lines = [f"Note: {remark}{'' if remark[-1] == '?' else '.'}" for remark in remarks]
+    if len(lines) > _MOST_NOTES:
+        lines[_MOST_NOTES:] = [f"Note: and {len(lines) - _MOST_NOTES} more."]
+    return lines
+
+
+def _label(schema: Schema, settings: Settings, labels: Vector | None) -> str:
+    name = f"Label {schema.label_column!r}" if schema.label_column else "Label"
+    if scale := schema.label:
+        spread = "" if settings.private else f", around {scale.mean:.4g} ± {scale.std:.3g}"
+        return f"{name}: a number{spread}."
+    classes: Sequence[str] = schema.classes
+    if labels is not None:
+        counts = np.bincount(labels, minlength=len(classes))
+        classes = [f"{text}: {count:,}" for text, count in zip(classes, counts, strict=True)]
+    return f"{name}: {len(classes):,} classes ({_some(classes)})."
 
 
 def _left_out(left_out: Mapping[str, str]) -> list[str]:
     by_reason = _grouped((why, name or "(unnamed)") for name, why in sorted(left_out.items()))
     listed = "; ".join(f"{_some(names)} ({why})" for why, names in by_reason.items())
-    return [f"Left out: {listed}."] * bool(listed)
+    guessed = any(why.startswith((COUNTER, RARE)) for why in by_reason)
+    hint = " To keep one, say what it is in column-kinds." if guessed else ""
+    return [f"Left out: {listed}.{hint}"] if listed else []
 
 
 def _images(schema: Schema) -> str:
@@ -96,16 +139,11 @@ def _images(schema: Schema) -> str:
 
 
 def _features(schema: Schema) -> str:
-    kinds = _grouped((_KINDS[schema.form(name).kind], name) for name in schema.features)
-    told = [f"{kind}: {_some(names)}" for kind, names in kinds.items()]
-    for what, names in _grouped(
-        (what, name)
-        for name, form in schema.forms.items()
-        for what, has in (("with gaps", form.gaps), ("with far values drawn in", form.log))
-        if has
-    ).items():
-        told.append(f"{what}: {_some(names)}")
-    return f"{_count(len(schema.features), 'feature')}; {'; '.join(told)}."
+    pairs = [(_KINDS[schema.form(name).kind], name) for name in schema.features]
+    pairs += [("with gaps", name) for name, form in schema.forms.items() if form.gaps]
+    pairs += [("with far values drawn in", name) for name, form in schema.forms.items() if form.log]
+    told = "; ".join(f"{kind}: {_some(names)}" for kind, names in _grouped(pairs).items())
+    return f"{_count(len(schema.features), 'feature')}; {told}."
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
@@ -117,9 +155,9 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 def _some(items: Iterable[str], most: int = 8) -> str:
     names = [name if name.isprintable() else repr(name) for name in items]
-    rest = f" and {len(names) - most:,} more" * (len(names) > most)
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(name[:40] for name in names[:most]) + rest
 
 
 def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"

@@ -115,6 +115,7 @@ def _labelled(source: str, inputs: Images | dict[str, Column], y: Vector) -> Lis
     y = y[:, 0] if y.shape[1] == 1 else y.argmax(1)
     places = Lazy(len(y), lambda i: f"{source}, example {i + 1}")
     numbers = y.astype(np.float64) if y.dtype.kind in "uif" else None
-    for row in [] if numbers is None else np.flatnonzero(~np.isfinite(numbers))[:1]:
+    if numbers is not None and not np.isfinite(numbers).all():
+        row = int(np.isfinite(numbers).argmin())
         raise DataError(f"{places[row]}: the label is {y[row]}.")
     return Listing(source, places, Texts.of(y.astype(str).tolist()), inputs, numbers)

@@ -23,9 +23,9 @@ from fedbloom.data.problems import Problems
 from fedbloom.errors import DataError
 
 T = TypeVar("T")
-_DECODER = 2  # raise this when `pixels.decode` changes what it gives
+_DECODER = 3  # raise this when `pixels.decode` changes what it gives
 OUT_OF_RANGE = "its values are outside 0 to 65535, or as floats 0 to 1, and no range is fitted."
-_FACTS = np.dtype([("sum", np.uint32), ("extremes", np.float32, 2), ("clipped", bool)])
+_FACTS = np.dtype([("sum", "u4"), ("print", "u4"), ("extremes", "f4", 2), ("clipped", bool)])
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Size:
 class Decoded(NamedTuple):
     pixels: Vector  # (n, channels, height, width), in 16 bits if any image is deep
     sums: Vector  # a checksum of each
+    prints: Vector  # one that does not depend on the levels
     extremes: Vector
     clipped: Vector
 
@@ -103,7 +104,7 @@ def _open(path: Path) -> Decoded | None:
     with contextlib.suppress(OSError, ValueError, EOFError):
         images, facts = np.asarray(np.load(path, mmap_mode="r")), np.load(_beside(path))
         if np.array_equal([*map(checksum, images)], facts["sum"]):
-            return Decoded(images, facts["sum"], facts["extremes"], facts["clipped"])
+            return Decoded(images, *(facts[name] for name in _FACTS.names or ()))
     return None
 
 
@@ -144,7 +145,8 @@ def _write(path: Path, listing: Listing, size: Size, problems: Problems) -> Vect
         for i in _with_progress(list(found), f"Decoding {count:,} images"):
             if image := reading(listing, i, lambda picture: size.decode(picture, shape), problems):
                 values = image.values if image.values.dtype == kind else widened(image.values)
-                facts[i] = checksum(values), image.extremes, image.clipped
+                total = checksum(values)
+                facts[i] = total, image.fingerprint or total, image.extremes, image.clipped
                 out.write(values.tobytes())
     if len(problems.found) > known:
         problems.stop()

@@ -23,6 +23,11 @@ def key(name: str) -> str:
     return "".join(re.findall(r"[^\W_]|[+%<>=]|(?<=\w)-(?!\w)", plain)) or name.strip()
 
 
+def bare(name: str) -> str:
+    """Without its signs too."""
+    return re.sub(r"[\W_]+", "", name.casefold()) or name.strip()
+
+
 def match(wanted: Sequence[str], names: Sequence[str]) -> list[list[int]]:
     """For each wanted name, the columns that have it exactly, or else loosely."""
     if not wanted:
@@ -60,8 +65,8 @@ def position(label_column: str, width: int) -> int | None:
 
 def has_label(keys: Collection[str], settings: Settings) -> bool:
     usual = LABELS if "x" in keys else LABELS | {"y"}
-    wanted = {key(settings.label_column)} if settings.label_column else usual
-    return len(keys) > 1 and not wanted.isdisjoint(keys)
+    wanted = {bare(key(settings.label_column))} if settings.label_column else usual
+    return len(keys) > 1 and not wanted.isdisjoint(map(bare, keys))
 
 
 @dataclass(frozen=True)
@@ -81,10 +86,12 @@ def assign(
     labelled: bool,
 ) -> Roles:
     """`features`, if given, are the columns that a model was trained on."""
-    keys = [key(name) for name in header]
+    keys = [bare(name) for name in header]
     ignored = {i for found in match(settings.ignore_columns, header) for i in found}
 
     def pick(setting: str, name: str, usual: Collection[str] = ()) -> int | None:
+        if name and not match([name], header)[0] and keys.count(bare(name)) == 1:
+            return keys.index(bare(name))
         if name:
             return find_all([name], header, source, setting)[0]
         taken = {*ignored, *(features or ())}
@@ -97,7 +104,7 @@ def assign(
     def optional(setting: str, name: str) -> int | None:
         """Data to test or to predict need not have it."""
         needed = features is None and not (setting == "group-column" and name == "none")
-        return pick(setting, name) if name and (needed or match([name], header)[0]) else None
+        return pick(setting, name) if name and (needed or bare(name) in keys) else None
 
     label = position(settings.label_column, len(header)) if labelled else None
     if labelled and (label is None or match([settings.label_column], header)[0]):
@@ -108,6 +115,10 @@ def assign(
         raise DataError(
             f"{source} has the {len(header)} columns {', '.join(map(repr, header[:12]))}"
             f"{', ...' * (len(header) > 12)}. Set label-column to one of them."
+        )
+    if label in (features or ()):
+        raise DataError(
+            f"{source}: its label {header[label or 0]!r} is one of the model's features."
         )
     return Roles(
         label=label,

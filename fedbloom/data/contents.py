@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from fedbloom.core.wire import Vector
-from fedbloom.data import columns, declared, folders, identifiers, numbers, sheets
-from fedbloom.data.identifiers import Sign
-from fedbloom.data.kinds import IDENTIFIER, Reader
+from fedbloom.data import columns, declared, folders, footers, format1, identifiers, numbers, sheets
+from fedbloom.data.identifiers import COUNTER, IDENTIFIER, RARE, Sign
+from fedbloom.data.kinds import Reader
+from fedbloom.data.labels import FEW_CLASSES
 from fedbloom.data.listing import Column, Images, Listing, Reading, Texts
 from fedbloom.data.problems import Problems
 from fedbloom.data.schema import Feature
@@ -17,7 +19,6 @@ from fedbloom.data.sheets import Sheet
 from fedbloom.data.spellings import GAPS
 from fedbloom.errors import DataError
 
-_TOTALS = {"total", "total:", "totals", "grand total", "sum", "summe", "average", "合计", "总计"}
 _NO_LABEL = "without a label"
 
 
@@ -26,7 +27,8 @@ class Contents:
         self, sheet: Sheet, how: Reading, path: Path | None = None, images: Images | None = None
     ) -> None:
         """Its images are those that it lists beside `path`, or else `images`, one for each row."""
-        self.sheet, self.how, self.path, self.images = sheet, how, path, images
+        self.sheet = sheet.with_gaps(how.settings.missing_values)
+        self.how, self.path, self.images = how, path, images
         self.header, self.mark = list(sheet.header or ()), "."
         known, source = how.known, sheet.source
         wanted = columns.find_all(known.features, self.header, source) if known else None
@@ -43,34 +45,44 @@ class Contents:
         self.features = [] if pictures else rest if wanted is None else wanted
 
     def listing(self) -> Listing:
-        lines, r = self.sheet.lines, self.roles
+        lines, r, known = self.sheet.lines, self.roles, self.how.known
         if not (self.how.old and self.how.labelled):
-            self._drop_footer()
+            categories = (
+                {c for form in known.forms.values() for c in form.categories} if known else ()
+            )
+            footer = footers.find(self.sheet, r.label, categories)
+            self.sheet = self.sheet.without(footer, "of totals or notes")
         values = self._read_labels()
         if not len(self.sheet.lines):
             raise DataError(f"{self.sheet.source} has no row with a label.")
+        self._check_short_rows()
         found = self._read_features()
-        left_out = {name: why for name, why in found.items() if isinstance(why, str)}
-        inputs: Images | dict[str, Column]
-        inputs = {name: column for name, column in found.items() if isinstance(column, Column)}
+        features = {name: column for name, column in found.items() if isinstance(column, Column)}
+        inputs: Images | dict[str, Column] = features
+        if self.how.old and self.how.labelled:
+            cells = [self.sheet.columns[i] for i in self.features]
+            inputs = format1.with_its_zeros(features, cells, self.mark)
         if self.images is not None:
             inputs = self.images.take(np.searchsorted(lines, self.sheet.lines))
         elif r.path is not None and self.path:
             names = sheets.as_text(self.sheet.columns[r.path]).to_pylist()
             inputs = folders.listed(names, self.path, self.sheet.places, self.how.problems)
-        named = self._identifiers(left_out)
-        left_out |= {self.header[i]: "ignored" for i in r.ignored}
+        named = [i for i, name in enumerate(self.header) if self._links(i, found.get(name))]
+        left_out = {self.header[i]: IDENTIFIER for i in named if i != r.path}
+        left_out = {name: why for name, why in left_out.items() if name not in features}
+        left_out |= {name: why for name, why in found.items() if isinstance(why, str)}
         return Listing(
             source=self.sheet.source,
             places=self.sheet.places,
-            labels=self._texts(r.label),
+            labels=self._labels,
             inputs=inputs,
             numbers=values,
-            owners=self._texts(r.client),
+            owners=None if r.client is None else sheets.texts(self.sheet.columns[r.client]),
             identifiers={self.header[i]: sheets.texts(self.sheet.columns[i]) for i in named},
-            left_out={self.header[i]: IDENTIFIER for i in named if i != r.path} | left_out,
+            left_out=left_out | {self.header[i]: "ignored" for i in r.ignored},
             label="" if r.label is None else self.header[r.label],
             unnamed=0 if self.sheet.headed else len(self.header),
+            comma=self.mark == ",",
             remarks=self.sheet.remarks,
         )
 
@@ -78,79 +90,74 @@ class Contents:
         """A column such as image_id, if its first image is there."""
         for i in rest:
             name = self.header[i]
-            likely = self.how.known or len(rest) == 1 or re.search("image|img", name.lower())
+            if not (self.how.known or len(rest) == 1 or re.search("image|img", name.lower())):
+                continue
             named = identifiers.sign(name) >= Sign.THING or columns.key(name) == "imageindex"
-            first = str(self.sheet.columns[i][0].as_py()) if likely and named else ""
-            if first and folders.Finder(path).find(first):
+            if named and folders.Finder(path).find(str(self.sheet.columns[i][0].as_py())):
                 return i
         return None
-
-    def _drop_footer(self) -> None:
-        """Below its rows, a spreadsheet often sums them up, or has a note in its first column."""
-        count, (first, *rest) = len(self.sheet.lines), self.sheet.columns
-        if count <= 10:
-            return
-        footer = np.zeros(count, bool)
-        for cells in filter(sheets.is_text, [first, *rest[:2], *rest[-1:]]):
-            if sheets.among(cells[-3:], _TOTALS).any():
-                found = sheets.among(cells, _TOTALS)
-                footer |= found & ~found[:-3].any()
-        for row in reversed(
-            range(count - 3, count) if len(rest) > 1 and sheets.is_text(first) else ()
-        ):
-            worded = not re.fullmatch(r"\S*\d\S*", first[row].as_py())  # and so no id
-            if not (footer[row] or (worded and all(sheets.blank(c[row:][:1])[0] for c in rest))):
-                break
-            footer[row] = True
-        self.sheet = self.sheet.without(footer, "of totals or notes")
 
     def _read_labels(self) -> Vector | None:
         """Leaves out the rows that have none, and gives the others' as numbers if they are such."""
         s, known, label = self.how.settings, self.how.known, self.roles.label
         if label is not None:
             gaps = GAPS - {*map(str.lower, known.classes if known else s.classes)}
-            self.sheet = self.sheet.without(
-                sheets.among(self.sheet.columns[label], gaps), _NO_LABEL
-            )
+            unlabelled = sheets.among(self.sheet.columns[label], gaps)
+            self.sheet = self.sheet.without(unlabelled, _NO_LABEL)
         asked = bool(known.label) if known else s.label_kind == "number"
         classes = not asked and (known or s.classes or s.label_kind == "class")
         numeric = [] if label is None or classes else [label]
-        self.mark = s.decimal or numbers.decimal_mark(self.sheet, self.features + numeric)
+        wary = bool(known and known.comma)
+        self.mark = s.decimal or numbers.decimal_mark(self.sheet, self.features + numeric, wary)
         if not numeric:
             return None
         reader = self._reader(numeric[0], self.how.problems)
         reader.advice = "Mend it, or if the labels are classes set label-kind to class."
+        reader.most_levels, reader.common = 2 * FEW_CLASSES, 2  # as in 2, 3, ... 10, J, Q, K
         column = reader.read(Feature(unit=reader.own_unit())) if asked else reader.judged()
         if not isinstance(column, Column) or column.form.kind != "number":
             return None
         assert column.numbers is not None
         values, unknown = column.numbers, np.isnan(column.numbers)
-        if unknown.any() and not asked and len(np.unique(values)) <= 20:
+        if unknown.any() and not asked and len(np.unique(values)) <= FEW_CLASSES:
             return None  # such as 0, 1 and "unknown"
         self.sheet = self.sheet.without(unknown, _NO_LABEL)
         return values[~unknown]
+
+    def _check_short_rows(self) -> None:
+        """A cell that is lacking shifts the others. But some exports omit empty ends of rows."""
+        if self.sheet.lengths is None or not self.features:
+            return
+        short = np.flatnonzero(self.sheet.lengths <= max(self.features))
+        if len(short) > max(2, len(self.sheet.lines) / 10):
+            said = f"took the missing ends of {len(short):,} short rows for gaps"
+            self.sheet = replace(self.sheet, remarks=[*self.sheet.remarks, said])
+            return
+        for row in short[:5].tolist():
+            cause = f"it has fewer cells than the table's {len(self.header)}. Add the empty ones."
+            self.how.problems.add(self.sheet.places[row], cause)
 
     def _read_features(self) -> dict[str, Column | str]:
         known, found = self.how.known, dict[str, Column | str]()
         told = declared.forms(self.how.settings, self.header)
         for place, i in enumerate(self.features):
             name, reader = self.header[i], self._reader(i, self.how.problems)
-            if name in found or (i and not name and not known):
-                what = (
-                    f"two columns named {name!r}" if name else "values in a column without a name"
+            if name in found:
+                raise DataError(f"{self.sheet.source} has two columns named {name!r}. Rename one.")
+            if i and not name and not known:
+                raise DataError(
+                    f"{self.sheet.source}: column {i + 1} has values, but no name in the header. "
+                    "Name it. If the header is another row, name its label with label-column."
                 )
-                raise DataError(f"{self.sheet.source} has {what}. Give each its own name.")
             if known:
                 form = known.form(known.features[place])
                 order = told[name].order if name in told else ""
-                form = form.model_copy(update={"order": order}) if order else form
-                found[name] = column = reader.read(form)
-                if self.how.old and self.mark == "," and column.numbers is not None:
-                    found[name] = Column(form, column.numbers + 0.0)  # its checksum has no -0
+                reader.advice = "Mend it, or if it stands for a gap name it in missing-values."
+                found[name] = reader.read(
+                    form.model_copy(update={"order": order}) if order else form
+                )
             elif name in told:
-                form = told[name]
-                unit = reader.own_unit() if form.kind == "number" else ""
-                found[name] = reader.read(form.model_copy(update={"unit": unit}))
+                found[name] = reader.as_declared(told[name])
             else:
                 found[name] = self._judged(reader)
         return found
@@ -161,29 +168,31 @@ class Contents:
         column = reader.judged()
         if isinstance(column, str):
             return IDENTIFIER if identifiers.sign(reader.name) >= Sign.WHO else column
-        return IDENTIFIER if identifiers.in_column(reader.name, column) else column
+        return identifiers.reason_against(reader.name, column) or column
 
-    def _identifiers(self, left_out: dict[str, str]) -> list[int]:
-        """Also among the columns that are ignored: they still show which rows belong together."""
-        r, known, features = self.roles, self.how.known, set(self.features)
+    def _links(self, i: int, found: Column | str | None) -> bool:
+        """Whether a column shows which rows belong together. One that is ignored still can."""
+        r, name = self.roles, self.header[i]
+        if i in (r.group, r.label, r.client, r.path):
+            return i == r.group or (i == r.path and identifiers.sign(name) >= Sign.THING)
+        if self.how.known:
+            named = found is None and identifiers.sign(name) >= Sign.INDEX
+            return named or columns.key(name) in self._known_identifiers
+        found = found or self._judged(self._reader(i, Problems()))
+        if isinstance(found, str):
+            return found in (IDENTIFIER, COUNTER, RARE)
+        return self._labels is not None and identifiers.gives_labels_away(found, self._labels)
 
-        def identifies(i: int) -> bool:
-            name = self.header[i]
-            if i == r.group or i in features:
-                return i == r.group or left_out.get(name) == IDENTIFIER
-            if i in (r.label, r.path, r.client):
-                return i == r.path and identifiers.sign(name) >= Sign.THING
-            if known:
-                listed = columns.key(name) in map(columns.key, known.identifiers)
-                return listed or identifiers.sign(name) >= Sign.INDEX
-            return self._judged(self._reader(i, Problems())) == IDENTIFIER
+    @cached_property
+    def _known_identifiers(self) -> set[str]:
+        return {*map(columns.key, self.how.known.identifiers if self.how.known else ())}
 
-        return [i for i in range(len(self.header)) if identifies(i)]
+    @cached_property
+    def _labels(self) -> Texts | None:
+        label = self.roles.label
+        return None if label is None else sheets.texts(self.sheet.columns[label])
 
     def _reader(self, i: int, problems: Problems) -> Reader:
         cells = self.sheet.columns[i]
         mark = self.mark if sheets.is_text(cells) else "."
         return Reader(self.header[i], cells, mark, self.sheet.places, problems)
-
-    def _texts(self, i: int | None) -> Texts | None:
-        return None if i is None else sheets.texts(self.sheet.columns[i])

@@ -13,8 +13,14 @@ from fedbloom.data.sheets import Cells, as_numpy, coded
 _DATE = (
     r"^(?P<a>\d{4}|\d\d?|[A-Za-z]{3,9})(?P<mark>[-/.年 ]) ?(?P<b>\d\d?|[A-Za-z]{3,9})[-/.月, ]+"
     r"(?P<c>\d{4}|\d\d?)[日.]?(?:[T, ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)"
-    r"(?:[.,]\d+)?)? ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|(?P<zone>[-+]\d\d:?\d\d))?)?$"
+    r"(?:[.,]\d+)?)? ?(?P<half>[AaPp][Mm])? ?(?:Z|UTC|(?P<zone>[-+]\d\d:?\d\d))?)? ?$"
 )
+_SHORT_FORMS = {
+    r"^(\d\d?)([A-Za-z]{3})(\d{4}|\d\d)(?::(.+))?$": r"\1 \2 \3 \4",  # SAS and Stata: 13AUG2021
+    r"^([A-Za-z]{3,9})[- ](\d{4})$": r"1 \1 \2",
+    r"^(\d{4}-\d\d)$": r"\1-01",
+    r"^(\d\d?:\d\d.*)$": r"2020-01-01 \1",  # a time of day
+}
 _MONTHS = "january february march april may june july august september october november december"
 _NAMED = {m[:n]: i for i, m in enumerate(_MONTHS.split(), 1) for n in (3, 4, 9)}
 
@@ -25,8 +31,15 @@ class Dates(NamedTuple):
     unclear: Vector  # those whose day and month could be swapped
 
 
-def parse(cells: Cells, usual: Order = "") -> Dates:
-    """The column's own dates show whether the day comes first, and else the `usual` order holds."""
+def in_full(cells: Cells) -> Vector:
+    return as_numpy(pc.match_substring_regex(cells, _DATE))
+
+
+def parse(cells: Cells, order: Order = "") -> Dates:
+    """Unless the `order` is given, the column's own dates show whether the day comes first."""
+    for pattern, whole in _SHORT_FORMS.items():
+        if pc.any(pc.match_substring_regex(cells[:100], pattern)).as_py():
+            cells = pc.replace_substring_regex(cells, pattern, whole)
     parts = pc.extract_regex(cells, _DATE)
 
     def field(name: str, read: Callable[[str], int]) -> Vector:
@@ -34,14 +47,13 @@ def parse(cells: Cells, usual: Order = "") -> Dates:
         return np.array([read(text) if text else 0 for text in values.to_pylist()], np.int64)[codes]
 
     a, b, c = (field(name, _number) for name in "abc")
-    (a_size, b_size, c_size), dotted = (field(name, _digits) for name in "abc"), field("mark", ord)
+    a_size, b_size, c_size = (field(name, _digits) for name in "abc")
     year_first = a_size == 4
     either = (a_size > 0) & (b_size > 0) & ~year_first
     lead = int((either & (a > 12)).sum() - (either & (b > 12)).sum())
-    shown: Order = (
-        "day-first" if lead > 0 or (lead == 0 and ord(".") in dotted[either]) else "month-first"
-    )
-    order = shown if either.any() and (lead or shown == "day-first") else usual
+    dotted = field("mark", ".".__eq__)[either].any()
+    if not order and (lead or dotted):
+        order = "month-first" if lead < 0 else "day-first"
     swapped = (a_size == 0) | (either & (order == "month-first"))
     month, day = np.where(swapped, a, b), np.where(year_first, c, np.where(swapped, b, a))
     year = np.where(year_first, a, np.where(c_size == 4, c, c + np.where(c < 30, 2000, 1900)))

@@ -17,6 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from fedbloom.core.wire import Vector
+from fedbloom.data import format1
+from fedbloom.data.listing import Reading
 from fedbloom.data.problems import Problems, check_size
 from fedbloom.data.sheets import TOP_ROWS, Rows, Search, Sheet
 from fedbloom.errors import DataError, explained
@@ -25,13 +28,11 @@ _SEPARATORS = "\t;|,"
 _BLOCK = 2**24  # bytes that are parsed at a time; no row can be longer
 _ERA = chardet.EncodingEra.MODERN_WEB
 _PYTHONS: dict[str, Any] = {"prefer_superset": True, "compat_names": False}  # codecs' names
-_FORMAT_1 = ["utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030"]
 
 
-def read(path: Path, encoding: str, search: Search, problems: Problems, old: bool) -> Sheet:
-    """An `old` run knew fewer encodings, and goes on with the letters that it read."""
+def read(path: Path, search: Search, how: Reading) -> Sheet:
     check_size(path, path.stat().st_size)
-    data, remarks = _in_utf8(path, encoding, old)
+    data, remarks = _in_utf8(path, how)
     tops = {s: list(islice(_rows(path, data, s, strict=False), TOP_ROWS)) for s in _SEPARATORS}
     widths = {s: _usual_width([cells for *_, cells in top]) for s, top in tops.items()}
     choices = sorted(_SEPARATORS, key=lambda s: widths[s] < 2)
@@ -48,18 +49,27 @@ def read(path: Path, encoding: str, search: Search, problems: Problems, old: boo
     first, last, cells = tops[separator][start]
     below = top[start + headed :]
     width = max(len(cells), _usual_width(below)) if headed else max(map(len, below))
-    columns, lines = _cells(path, data, separator, last if headed else first - 1, width, problems)
+    names = [row[0] for row in below if len(row) == width and row[-1]]
+    if headed and len(cells) == width - 1 and len(set(names)) == len(names) > len(below) / 2:
+        cells = ["", *cells]  # R writes no name above the names of its rows
+    skipped = last if headed else first - 1
+    columns, lines, lengths = _cells(path, data, separator, skipped, width, how.problems)
     header = [*cells, *[""] * (width - len(cells))] if headed else None
-    return Sheet(str(path), header, columns, lines, "line", separator == ";", remarks=remarks)
+    if start and not headed:
+        remarks.append(f"took what is above line {first} for a title")
+    semicolons = separator == ";"
+    return Sheet(str(path), header, columns, lines, "line", semicolons, True, remarks, lengths)
 
 
-def _in_utf8(path: Path, given: str, old: bool) -> tuple[bytes, list[str]]:
-    data, only = path.read_bytes(), _FORMAT_1 if old else None
+def _in_utf8(path: Path, how: Reading) -> tuple[bytes, list[str]]:
+    data, given = path.read_bytes(), how.settings.encoding
     words = _telling(data)
-    found = chardet.detect(words, encoding_era=_ERA, include_encodings=only, **_PYTHONS)
-    detected = found["encoding"] or "utf-8"
+    detected = chardet.detect(words, encoding_era=_ERA, **_PYTHONS)["encoding"] or "utf-8"
     encoding = detected if words and detected.startswith("utf") else given or detected
-    advice = "Save it as CSV in UTF-8, or set encoding."
+    if how.old and how.known and words:
+        then = given.replace("utf-8", "utf-8-sig") or format1.encoding(data, how.known)
+        encoding = then or encoding
+    advice = "Save it as CSV in UTF-8, as .xlsx or as Parquet. Or if it is text, set encoding."
     with explained(DataError, f"{path} is not text in {encoding}", advice):
         data = data.decode(encoding).encode() if words or encoding.startswith("utf-16") else data
     if b"\0" in data:
@@ -106,17 +116,17 @@ def _rows(
 
 def _cells(
     path: Path, data: bytes, separator: str, skipped: int, width: int, problems: Problems
-) -> tuple[list[Any], Any]:
-    """The columns below the `skipped` lines, and the line of each row."""
+) -> tuple[list[Any], Vector, Vector | None]:
+    """The columns below the `skipped` lines, each row's line, and its length if they may differ."""
     start = sum(len(line.encode()) for line in islice(_lines(data), skipped))
     count = data.count(b"\n", start) + (not data.endswith(b"\n"))
     if separator != " " and not (b'"' in data and f'{separator} "'.encode() in data):
         with suppress(pa.ArrowInvalid):
             columns = _parsed(pa.py_buffer(data).slice(start), separator, width)
             if len(columns[0]) == count:
-                return columns, np.arange(skipped + 1, skipped + 1 + count)
+                return columns, np.arange(skipped + 1, skipped + 1 + count), None
     # Arrow takes only rows of one length, and does not tell their lines. So they are evened out.
-    even, lines = io.BytesIO(), array("q")
+    even, lines, lengths = io.BytesIO(), array("q"), array("q")
     writer = csv.writer(io.TextIOWrapper(even, "utf-8", newline="", write_through=True))
     for line, _, cells in _rows(path, data, separator, True, skipped):
         if any(map(str.strip, cells[width:])):
@@ -124,10 +134,11 @@ def _cells(
         else:
             writer.writerow(cells[:width] + [""] * (width - len(cells)))
             lines.append(line)
+            lengths.append(len(cells))
     if not lines:
-        return [pa.array([], pa.string())] * width, np.zeros(0, np.int64)
+        return [pa.array([], pa.string())] * width, np.zeros(0, np.int64), None
     with explained(DataError, f"Cannot read {path}"):
-        return _parsed(even.getvalue(), ",", width), np.array(lines)
+        return _parsed(even.getvalue(), ",", width), np.array(lines), np.array(lengths)
 
 
 def _parsed(data: Any, separator: str, width: int) -> list[Any]:

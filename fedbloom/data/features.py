@@ -5,6 +5,7 @@ each feature that has some; and last, for each feature with `gaps`, whether it i
 """
 
 import numpy as np
+import psutil
 import torch
 
 from fedbloom.core.wire import Vector
@@ -12,9 +13,10 @@ from fedbloom.data.examples import checksum
 from fedbloom.data.listing import Column, Listing
 from fedbloom.data.problems import Problems
 from fedbloom.data.schema import Feature, Schema
+from fedbloom.errors import DataError
 
 _ROWS = 2**13  # at a time
-_FARTHEST = 1e15  # deviations. Beyond that, a model's sums may not be finite
+FARTHEST = 1e15  # deviations. Beyond that, a model's sums may not be finite
 
 
 def encode(listing: Listing, schema: Schema, problems: Problems) -> tuple[Vector, int]:
@@ -29,13 +31,18 @@ def encode(listing: Listing, schema: Schema, problems: Problems) -> tuple[Vector
         np.array(given or [usual] * len(forms))[numeric, None]
         for given, usual in ((schema.mean, 0.0), (schema.std, 1.0))
     )
+    if (needed := 4 * len(listing) * schema.shape[0]) > psutil.virtual_memory().available:
+        raise DataError(
+            f"{listing.source} makes {schema.shape[0]:,} inputs a row, which need {needed:,} bytes "
+            "and more than are free. Name columns of many categories in ignore-columns."
+        )
     inputs, total = np.zeros((len(listing), *schema.shape), np.float32), 0
     for start in range(0, len(listing), _ROWS):
         block = np.stack([column[start : start + _ROWS] for column in values])
         total, out = checksum(block.T, start=total), inputs[start : start + _ROWS]
         scaled = (block[numeric] - mean) / std
         scaled[log] = torch.from_numpy(scaled[log]).asinh().numpy()
-        for i, row in np.argwhere(far := abs(scaled) > _FARTHEST)[:5].tolist():
+        for i, row in np.argwhere(far := abs(scaled) > FARTHEST)[:5].tolist():
             name, value = schema.features[numeric[i]], block[numeric[i], row]
             cause = f"column {name!r} holds {value:g}, which is far beyond the training data."
             problems.add(listing.places[start + row], cause)

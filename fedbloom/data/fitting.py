@@ -7,14 +7,14 @@ from typing import TypeAlias
 import numpy as np
 
 from fedbloom.core.wire import Vector
-from fedbloom.data import columns, declared, scaling
+from fedbloom.data import declared, scaling
 from fedbloom.data.holdings import Findings
 from fedbloom.data.schema import Feature, Scale, Schema
 from fedbloom.errors import DataError, SettingsError
 from fedbloom.settings import Settings
 
 # The `scaling.moments` of these features, and of the label if there is one window more.
-Measure: TypeAlias = Callable[[Sequence[str], Vector], Vector]
+Moments: TypeAlias = Callable[[Sequence[str], Vector], Vector]
 MOST_CATEGORIES = 100
 _DECLARE = "Differential privacy fits nothing to the data, so declare"
 
@@ -22,12 +22,12 @@ _DECLARE = "Differential privacy fits nothing to the data, so declare"
 def fitted(
     draft: Schema,
     found: Sequence[Findings],
-    measure: Measure,
-    label: str,
+    measure: Moments,
     settings: Settings,
     earlier: Schema | None,
 ) -> Schema:
-    """`label` is its column's name. Weights of an `earlier` run bring their own features."""
+    """Weights of an `earlier` run bring their own features."""
+    label = draft.label_column or "label"
     lows, highs = ([f.levels[i] for f in found if f.levels] for i in (0, 1))
     schema = draft.but(levels=rounded(min(lows), max(highs))) if lows else draft
     inherited = earlier is not None and bool(earlier.features)
@@ -45,10 +45,10 @@ def fitted(
     robust = [True] * len(names) + [False] * bool(schema.label and label not in given)
     scales, forms = dict(given), {name: schema.form(name) for name in schema.features}
     if robust:
-        fit = scaling.fit(lambda windows: measure(names, windows), np.array(robust))
-        for name, mean, std, log in zip([*names, label], *fit, strict=False):
-            scales[name] = Scale(mean=mean, std=std)
-            if log:
+        fits = scaling.fit(lambda windows: measure(names, windows), robust)
+        for name, fit in zip([*names, label], fits, strict=False):
+            scales[name] = Scale(mean=fit.mean, std=fit.spread)
+            if fit.log:
                 forms[name] = forms[name].model_copy(update={"log": True})
     if scales.keys() & forms.keys():
         each = [scales.get(name, Scale()) for name in forms]
@@ -69,18 +69,18 @@ def _forms(draft: Schema, found: Sequence[Findings], settings: Settings) -> dict
     counts = {name: Counter[str]() for name, f in draft.forms.items() if f.kind == "category"}
     gaps: set[str] = set()
     for site in found:
-        for name, own in _renamed(list(site.categories), draft).items():
-            counts.get(name, Counter()).update(site.categories[own])
-        gaps.update(_renamed(site.gaps, draft))
+        for name, found_there in site.categories.items():
+            counts.get(name, Counter()).update(found_there)
+        gaps.update(site.gaps)
+    if settings.private and (unlisted := [n for n in counts if not draft.form(n).categories]):
+        raise SettingsError(
+            f"{_DECLARE} the categories of {', '.join(map(repr, unlisted))} in column-kinds, as in "
+            f"\"'{unlisted[0]}' = ['a', 'b']\". Or name them in ignore-columns."
+        )
     forms = {}
     for name in draft.features:
         form = draft.form(name)
         if name in counts and not form.categories:
-            if settings.private:
-                raise SettingsError(
-                    f"{_DECLARE} the categories of {name!r} in column-kinds, as in "
-                    f"\"'{name}' = ['a', 'b']\", or name it in ignore-columns."
-                )
             form = form.model_copy(update={"categories": commonest(counts[name])})
         if form.kind != "empty" and form.width:
             forms[name] = form.model_copy(update={"gaps": True}) if name in gaps else form
@@ -91,9 +91,3 @@ def _forms(draft: Schema, found: Sequence[Findings], settings: Settings) -> dict
 
 def commonest(counts: Mapping[str, int]) -> tuple[str, ...]:
     return tuple(sorted(sorted(counts, key=lambda name: (-counts[name], name))[:MOST_CATEGORIES]))
-
-
-def _renamed(own: Sequence[str], schema: Schema) -> dict[str, str]:
-    """A site's names for columns, by the schema's."""
-    matches = zip(schema.features, columns.match(schema.features, own), strict=True)
-    return {name: own[found[0]] for name, found in matches if found}

@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -79,7 +80,20 @@ def read(root: Path, how: Reading) -> Listing:
         asked = how.settings.label_kind == "number"
         numbers = np.array(labels, np.float64) if asked else None
     names = [str(file) for file in files]
-    return Listing(str(root), names, Texts.of(labels), image_files(files), numbers)
+    listing = Listing(str(root), names, Texts.of(labels), image_files(files), numbers)
+    lists = [entry.name for entry in visible(root) if entry.suffix.lower() in (".csv", ".xlsx")]
+    remarks = [
+        f"the classes are the subfolders; to take them from {name}, give that" for name in lists
+    ]
+    return replace(listing, identifiers=_subfolders(root, files), remarks=remarks)
+
+
+def _subfolders(root: Path, files: Sequence[Path]) -> dict[str, Texts]:
+    """Many folders within a class are patients, or series, whose images belong together."""
+    folders = [file.parts[len(root.parts) : -1] for file in files]
+    within = Counter(parts[0] for parts in {parts[:2] for parts in folders if len(parts) > 1})
+    names = Texts.of(parts[1] if parts[1:] and within[parts[0]] >= 5 else "" for parts in folders)
+    return {"subfolder": names} if len(names.values) > 1 else {}
 
 
 class Finder:
@@ -92,7 +106,8 @@ class Finder:
         path = self.root / (name := name.replace("\\", "/"))
         if os.path.isfile(path):  # noqa: PTH113 - it takes any text
             return [path]
-        parts, alike = Path(name).parts, self._by_name.get(path.name, ())
+        parts = Path(name).parts
+        alike = self._by_name.get("/".join(parts[-2:]), ())
         found = [other for other in alike if other.parts[-len(parts) : -1] == parts[:-1]]
         # train.csv and test.csv may both number their images from 1.
         own = [p for p in found if self._in_own_split(p)] if len(found) > 1 else []
@@ -110,8 +125,9 @@ class Finder:
             inner[:] = [] if deep else sorted(n for n in inner if n[0] != "." and n != "__MACOSX")
             for name in names:
                 if (path := Path(folder, name)).suffix.lower() in _IMAGES:
-                    index[name].append(path)
-                    index[path.stem].append(path)
+                    for end in (name, path.stem):
+                        index[end].append(path)
+                        index[f"{path.parent.name}/{end}"].append(path)
         return index
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -49,13 +50,23 @@ class Links:
                 numbers, by = merged, [*by, name]
         return Groups(numbers, tuple(by), copies)
 
+    @cached_property
     def named(self) -> str | None:
         """The group-column, as the table spells it."""
         names, wanted = list(self.identifiers), self.settings.group_column
         return next((names[i] for i in columns.match([wanted], names)[0] if wanted), None)
 
+    def person(self, rows: Vector) -> str | None:
+        """The column that best names whom each of these rows is of."""
+        for name in (name for name, sure in self._candidates() if sure):
+            ids = self.identifiers[name]
+            filled = any(ids[row] for row in rows[:100])  # another file may be the one that has it
+            if filled and not self._names_clients(name, _linked(ids, rows), rows):
+                return name
+        return None
+
     def _candidates(self) -> Iterator[tuple[str, bool]]:
-        if (named := self.named()) is not None:
+        if (named := self.named) is not None:
             yield named, True
         if self.settings.group_column != "none":
             others = (name for name in self.identifiers if name != named)
@@ -66,7 +77,7 @@ class Links:
         """A client that is one person is evaluated on that person."""
         owners = np.zeros_like(own) if self.owners is None else self.owners[rows]
         pairs = np.unique(owners * (own.max() + 1) + own)
-        return name != self.named() and len(pairs) == len(np.unique(owners))
+        return name != self.named and len(pairs) == len(np.unique(owners))
 
 
 def in_order(keys: Vector) -> Vector:

@@ -7,14 +7,15 @@ from pydantic import BaseModel, NonNegativeInt
 
 from fedbloom.data import columns, declared, labels
 from fedbloom.data.listing import Images, Listing, Reading
-from fedbloom.data.schema import FORMAT, NUMBER, Feature, Scale, Schema
-from fedbloom.errors import DataError
+from fedbloom.data.schema import FORMAT, Feature, Scale, Schema
+from fedbloom.errors import DataError, nearest
 from fedbloom.settings import Settings
 
 
 class Findings(BaseModel):
-    """Of training rows alone, and never under differential privacy."""
+    """Once the features are agreed. Of training rows alone, and none under differential privacy."""
 
+    held: NonNegativeInt = 0  # rows that are held out, for evaluation
     categories: dict[str, dict[str, NonNegativeInt]] = {}  # by column, the rows of common ones
     gaps: tuple[str, ...] = ()  # the columns that have some
     levels: tuple[float, ...] = ()  # the darkest and the brightest, roughly, in deep images
@@ -22,7 +23,6 @@ class Findings(BaseModel):
 
 class Holdings(BaseModel):
     count: NonNegativeInt
-    held: NonNegativeInt | None = None  # of those, for evaluation
     label: str = ""  # its column
     label_kind: labels.Kind = "class"
     classes: tuple[str, ...] = ()  # only if the settings list none
@@ -31,7 +31,8 @@ class Holdings(BaseModel):
     left_out: dict[str, str] = {}  # columns, each with the reason
     identifiers: tuple[str, ...] = ()
     unnamed: NonNegativeInt = 0
-    findings: Findings = Findings()
+    comma: bool = False
+    absent: tuple[str, ...] = ()  # columns that the settings name, and it has not
 
     @classmethod
     def of(cls, listing: Listing, how: Reading) -> "Holdings":
@@ -47,6 +48,8 @@ class Holdings(BaseModel):
             left_out=dict(listing.left_out),
             identifiers=tuple(listing.identifiers),
             unnamed=listing.unnamed,
+            comma=listing.comma,
+            absent=_absent(listing, how.settings),
         )
 
 
@@ -56,6 +59,7 @@ def agree(sites: Mapping[str, Holdings], settings: Settings) -> Schema:
     for name, site in sites.items():
         if bool(site.shape) != bool(sample.shape):
             raise DataError(f"Of {first} and {name}, one has images and the other a table.")
+    _check_names(sites, settings)
     schema = Schema(
         format=FORMAT,
         classes=(classes := _classes(sites, settings)),
@@ -63,25 +67,46 @@ def agree(sites: Mapping[str, Holdings], settings: Settings) -> Schema:
         shape=(shape := _shape([site.shape for site in sites.values()])),
         decoded=shape,
         identifiers=tuple(dict.fromkeys(n for site in sites.values() for n in site.identifiers)),
+        left_out=tuple(left_out(sites)),
+        label_column=sample.label,
+        comma=any(site.comma for site in sites.values()),
         unnamed=sample.unnamed,
     )
     return schema if shape else schema.with_features(_features(sites, settings))
 
 
-def check_names(sites: Mapping[str, Holdings], settings: Settings) -> None:
-    """A column that the settings name must be in one file at least."""
-    names = [n for site in sites.values() for n in (*site.features, *site.left_out, site.label)]
-    known, source = [*dict.fromkeys([*names, settings.client_column])], ", ".join(sites)
-    for setting in ("ignore-columns", "column-kinds"):
-        wanted = list(settings.values()[setting])
-        for name, found in zip(wanted, columns.match(wanted, known), strict=True):
-            if not found:
-                columns.find_all([name], known, source, setting)
+def _absent(listing: Listing, settings: Settings) -> tuple[str, ...]:
+    others = [*listing.left_out, settings.client_column]
+    named = (
+        (settings.ignore_columns, others),
+        (list(settings.column_kinds), [*others, *listing.columns, listing.label]),
+    )
+    return tuple(
+        name
+        for wanted, names in named
+        for name, found in zip(wanted, columns.match(wanted, names), strict=True)
+        if not found
+    )
+
+
+def _check_names(sites: Mapping[str, Holdings], settings: Settings) -> None:
+    """A column that all are told of must be in one file at least, and a site's own in its file."""
+    for where, site in sites.items():
+        for name in site.absent:
+            common = name in settings.ignore_columns or name in settings.column_kinds
+            if not common or all(name in other.absent for other in sites.values()):
+                setting = "column-kinds" if name in settings.column_kinds else "ignore-columns"
+                advice = nearest(name, [other for other in site.features if other != name])
+                raise DataError(f"{where} has no column {name!r} ({setting}). {advice}")
 
 
 def left_out(sites: Mapping[str, Holdings]) -> dict[str, str]:
     """What one site leaves out, all do."""
-    found = {columns.key(n): (n, why) for s in sites.values() for n, why in s.left_out.items()}
+    found, used = {}, {columns.key(name) for site in sites.values() for name in site.features}
+    for where, site in sites.items():
+        for name, why in site.left_out.items():
+            alone = len(sites) > 1 and columns.key(name) in used
+            found[columns.key(name)] = name, f"{why} in {where}" if alone else why
     return dict(found.values())
 
 
@@ -91,7 +116,10 @@ def _classes(sites: Mapping[str, Holdings], settings: Settings) -> tuple[str, ..
     if "number" in kinds:
         return ()
     if name := kinds.get("either"):
-        raise DataError(f"The labels of {name}, which are many whole numbers, {labels.EITHER}")
+        raise DataError(
+            f"The label {sites[name].label or 'y'!r} of {name} has many whole numbers, which may "
+            "be classes or a number to predict. Set label-kind to class or number."
+        )
     told = {name: site.classes for name, site in sites.items()}
     classes = tuple(map(labels.clean, settings.classes)) or labels.common_classes(told)
     if len(classes) < 2:
@@ -121,7 +149,7 @@ def _features(sites: Mapping[str, Holdings], settings: Settings) -> dict[str, Fe
         if odd := odd + [name for i, name in enumerate(theirs) if i not in met]:
             raise DataError(
                 f"Only one of {first} and {site} has the columns {odd[:10]}. Name them alike, or "
-                "leave them out with ignore-columns."
+                "leave them out with ignore-columns. Or if one holds no examples, move it out."
             )
         for name, (i,) in zip(names, matches, strict=True):
             forms[name][site] = own[theirs[i]]
@@ -147,21 +175,16 @@ def _one_form(name: str, sites: Mapping[str, Feature]) -> Feature:
     """An empty column fits any, and yes and no fit both numbers and categories."""
     if len(forms := set(sites.values())) == 1:
         return forms.pop()
-    said = {_in_words(form): (site, form) for site, form in sites.items() if form.kind != "empty"}
-    plain = _in_words(NUMBER)
-    if "yes/no" in said and said.keys() & {plain, "category"}:
-        del said["yes/no"]
-    if plain in said and any(form.unit not in ("", "%") for _, form in said.values()):
-        del said[plain]
+    said = {form.words: (site, form) for site, form in sites.items() if form.kind != "empty"}
+    if "category" in said:
+        said.pop("yes/no", None)
+    if "yes/no" in said or any(form.unit not in ("", "%") for _, form in said.values()):
+        said.pop("number", None)  # each file then checks that its numbers are 1 and 0
     (words, (site, form)), *others = said.items()
-    for other_words, (other, _) in others:
+    if others:
         raise DataError(
-            f"The column {name!r} is of the kind {words} in {site}, and {other_words} in {other}. "
-            "Write it alike, or say what it is in column-kinds."
+            f"The column {name!r} is of the kind {words} in {site}, and {others[0][0]} in "
+            f"{others[0][1][0]}. Write it alike, or say what it is in column-kinds."
         )
     orders = {form.order for form in sites.values()} - {""}
     return Feature(kind=form.kind, unit=form.unit, order=orders.pop() if len(orders) == 1 else "")
-
-
-def _in_words(form: Feature) -> str:
-    return f"{form.kind} in {form.unit}" if form.unit else form.kind

@@ -10,16 +10,15 @@ import pyarrow as pa
 
 from fedbloom.core.wire import Vector
 from fedbloom.data import dates, numbers, sheets, spellings
+from fedbloom.data.identifiers import FREE_TEXT, MANY, RARE
 from fedbloom.data.listing import Column, Texts
 from fedbloom.data.problems import Problems
 from fedbloom.data.schema import NUMBER, Feature
 from fedbloom.data.sheets import Cells
 from fedbloom.data.spellings import FLAGS, NO_NUMBER
 
-IDENTIFIER, FREE_TEXT = "identifier", "free text"
 _JUDGED = 2000  # distinct values, by which a column's kind is known
-_FEW = 12  # distinct values, which may be levels such as 1, 2 and 3+
-_COMMON = 10  # rows. What they all hold is no slip
+_COMMON = 10
 _LARGEST = 1e100  # its square can be summed
 
 
@@ -30,7 +29,9 @@ class Reader:
     mark: str
     places: Sequence[str]
     problems: Problems
-    advice: str = "Mend it, name the column in ignore-columns, or say what it is in column-kinds."
+    advice: str = "Mend it, or see the settings missing-values, column-kinds and ignore-columns."
+    most_levels: int = 12  # distinct values, which may be levels such as 1, 2 and 3+
+    common: int = _COMMON  # rows. A level that so many hold is no slip
 
     def judged(self) -> Column | str:
         """The column, or why it is none for a model."""
@@ -43,19 +44,29 @@ class Reader:
             return self.read(Feature(kind="yes/no"))
         if any(character.isdecimal() for value in values for character in value):
             sample = pa.array(values, pa.string())
-            if 2 * counts[~np.isnan(dates.parse(sample).years)].sum() > counts.sum():
+            dated = ~np.isnan(dates.parse(sample).years)
+            if dated.all() or 2 * counts[dated & dates.in_full(sample)].sum() > counts.sum():
                 return self.read(Feature(kind="date"))
             if self._are_numbers(sample, unit := numbers.common_unit(values[:100])):
                 return self.read(Feature(unit=unit))
-        if len(values) > 20 and 2 * counts[counts < _COMMON].sum() > counts.sum():
+        if len(values) > MANY and 2 * counts[counts < _COMMON].sum() > counts.sum():
             words = sum(len(value.split()) for value in values) / len(values)
-            return FREE_TEXT if words > 3.5 else IDENTIFIER
+            return FREE_TEXT if words > 3.5 else RARE
         return self.read(Feature(kind="category"))
 
     def read(self, form: Feature) -> Column:
         if form.kind == "category":
             return Column(Feature(kind="category"), None, self._texts())
         return self._as_dates(form) if form.kind == "date" else self._as_numbers(form)
+
+    def as_declared(self, form: Feature) -> Column:
+        unit = self.own_unit() if form.kind == "number" else ""
+        column = self.read(form.model_copy(update={"unit": unit}))
+        held = [text for text in column.texts.values if text] if column.texts else []
+        if form.categories and held and set(held).isdisjoint(form.categories):
+            cause = f"column {self.name!r} holds {held[:3]}, and nothing that column-kinds lists."
+            self.problems.add(self.places[0], cause)
+        return column
 
     def answers(self) -> bool:
         """Whether it says yes and no, in words. A lone F is more often a woman than false."""
@@ -71,8 +82,8 @@ class Reader:
         values, counts = self._known
         good = ~np.isnan(numbers.parse(sample, self.mark, unit))
         meant = good | numbers.meant(sample)
-        if len(values) <= _FEW:
-            levels = not good.all() and (counts[~good] >= _COMMON).all()
+        if len(values) <= self.most_levels:
+            levels = not good.all() and (counts[~good] >= self.common).all()
             measured = any(re.search(r"\d[.,]\d", value) for value in values) and meant.all()
             return bool(measured or (not levels and 2 * counts[good].sum() >= counts.sum()))
         codes = sum(bool(re.match(r"[^\W\d].*\d", values[i])) for i in np.flatnonzero(~meant))
@@ -84,12 +95,15 @@ class Reader:
         if form.kind == "yes/no" or found is None:
             distinct, codes = self._coded
             found = numbers.parse(distinct, self.mark, form.unit)
-            if form.kind == "yes/no" or (len(distinct) <= _FEW and np.isnan(found).all()):
+            if form.kind == "yes/no" or (
+                len(distinct) <= self.most_levels and np.isnan(found).all()
+            ):
                 answers = [FLAGS.get(text.lower(), np.nan) for text in distinct.to_pylist()]
                 found = np.where(np.isnan(found), answers, found)
+            like = f"a number like 1{self.mark}5" + (f" in {form.unit}" if form.unit else "")
             if form.kind == "yes/no":
-                texts = self._texts()
-            like = "yes or no" if texts else f"a number like 1{self.mark}5{form.unit}"
+                texts, like = self._texts(), "yes or no"
+                found[(found != 0) & (found != 1)] = np.nan
             self._complain(self._slips(found)[codes], f"not {like}")
             found = found[codes]
         self._complain(abs(found) > _LARGEST, "which is too large")
@@ -99,8 +113,10 @@ class Reader:
     def _as_dates(self, form: Feature) -> Column:
         distinct, codes = self._coded
         years, order, unclear = dates.parse(distinct, form.order)
-        self._complain(self._slips(years)[codes], "not a date like 2024-01-31")
-        for row in np.flatnonzero(unclear[codes])[:1]:
+        like = f"one that is {order}" if order else "one like 2024-01-31"
+        self._complain(self._slips(years)[codes], f"not a date: give {like}")
+        if unclear.any():
+            row = int(unclear[codes].argmax())
             self.problems.add(
                 self.places[row],
                 f"column {self.name!r} holds {distinct[codes[row]].as_py()!r}, whose day may come "
@@ -116,7 +132,7 @@ class Reader:
         return unread
 
     def _complain(self, wrong: Vector, what: str) -> None:
-        for row in np.flatnonzero(wrong)[:5].tolist():  # a whole column would drown all else
+        for row in np.flatnonzero(wrong)[:3].tolist():  # a whole column would drown all else
             text = str(self.cells[row].as_py())[:40]
             cause = f"column {self.name!r} holds {text!r}, {what}. {self.advice}"
             self.problems.add(self.places[row], cause)

@@ -15,9 +15,8 @@ from fedbloom.errors import DataError, legible
 from fedbloom.settings import Settings
 
 Kind: TypeAlias = Literal["class", "number", "either"]
-EITHER = "may be classes or a number to predict. Set label-kind to class or number."
 _NUMBER = re.compile(r"[-+]?\d{1,30}([.,]\d+)?")
-_FEW = 20  # distinct numbers, which are taken for classes
+FEW_CLASSES = 20  # distinct numbers, which are taken for classes
 
 
 def clean(label: str) -> str:
@@ -60,17 +59,17 @@ def kind_of(listing: Listing, settings: Settings) -> Kind:
         return "class"
     values, counts = np.unique(listing.numbers, return_counts=True)
     if (values % 1).any():
-        return "number" if len(values) > min(_FEW, max(5, len(listing) / 2)) else "class"
+        return "number" if len(values) > min(FEW_CLASSES, max(5, len(listing) / 2)) else "class"
     # Classes that are numbered leave no number out, and are of about one size.
     numbered = values[0] in (0, 1) and np.ptp(values) < len(values)
     even = counts.min() >= max(2, counts.mean() / 20)
-    return "class" if len(values) <= _FEW or (numbered and even) else "either"
+    return "class" if len(values) <= FEW_CLASSES or (numbered and even) else "either"
 
 
 def classes_of(listing: Listing, problems: Problems) -> tuple[str, ...]:
     """The labels that occur. Reports those that look like slips."""
     assert listing.labels is not None
-    if (count := len(listing.labels.values)) > max(_FEW, len(listing) / 2):
+    if (count := len(listing.labels.values)) > max(FEW_CLASSES, len(listing) / 2):
         raise DataError(
             f"{listing.source} has {count} different labels in {len(listing)} examples: these are "
             "not classes. Check label-column and label-kind."

@@ -17,7 +17,7 @@ def in_test(train: Records, test: Records) -> tuple[Vector, list[str]]:
     count, remarks = len(train.listing), []
     links = replace(train.links(None), identifiers=identifiers_of([train.listing, test.listing]))
     ids = dict(links.identifiers)
-    for name in [name for name in ids if name != links.named()]:
+    for name in [name for name in ids if name != links.named]:
         said = identifiers.sign(name)
         if said in (Sign.INDEX, Sign.NUMBERING) or _begins_anew(ids[name], count):
             del ids[name]
@@ -33,6 +33,9 @@ def in_test(train: Records, test: Records) -> tuple[Vector, list[str]]:
     if known.all():
         advice = " If that names others there, set group-column to none." * bool(groups.by)
         raise DataError(f"{test.listing.source} is no test set: all its examples {how}.{advice}")
+    if known.any() and links.settings.private:  # the test set must not depend on who takes part
+        remarks.append(f"{known.sum():,} test example(s) {how}, so the scores are too high")
+        return np.zeros_like(known), remarks
     if known.any():
         first = test.listing.places[int(known.argmax())]
         remarks.append(f"left out {known.sum():,} test example(s) that {how} (first: {first})")

@@ -84,8 +84,19 @@ class Column:
     def serves(self, form: Feature) -> bool:
         if form.kind == "category":
             return self.texts is not None
-        dated = self.form.kind == "empty" or (self.form.kind == "date") == (form.kind == "date")
-        return self.numbers is not None and dated
+        if self.numbers is None or self.form.kind == "empty":
+            return self.numbers is not None
+        if form.kind == "yes/no":
+            return not ((self.numbers < 0) | (self.numbers > 1) | (self.numbers % 1 > 0)).any()
+        units = {self.form.unit, form.unit}
+        alike = len(units) == 1 or ("" in units and "%" not in units)
+        return alike and (self.form.kind == "date") == (form.kind == "date")
+
+    def as_texts(self) -> Texts:
+        if self.texts or self.numbers is None:
+            return self.texts or Texts.of([])
+        values, codes = np.unique(self.numbers, return_inverse=True)
+        return Texts([f"{value:.15g}" for value in values.tolist()], codes)
 
 
 @dataclass(frozen=True)
@@ -114,6 +125,7 @@ class Listing:
     left_out: Mapping[str, str] = field(default_factory=dict)  # columns, each with the reason
     label: str = ""  # its column's name
     unnamed: int = 0  # how many columns the table has, if it has no header
+    comma: bool = False  # as its decimal mark
     remarks: Sequence[str] = ()
 
     def __len__(self) -> int:
@@ -122,6 +134,22 @@ class Listing:
     @property
     def columns(self) -> Mapping[str, Column]:
         return {} if isinstance(self.inputs, Images) else self.inputs
+
+    def agreeing(self, schema: Schema) -> "Listing":
+        """Without the features that another file or site leaves out, and with its identifiers."""
+        names = [*self.columns, *self.left_out]
+        dropped, linking = (
+            {names[i] for found in columns.match(wanted, names) for i in found}
+            & self.columns.keys()
+            for wanted in (schema.left_out, schema.identifiers)
+        )
+        if not dropped and linking <= self.identifiers.keys():
+            return self
+        return replace(
+            self,
+            inputs={name: column for name, column in self.columns.items() if name not in dropped},
+            identifiers={n: self.columns[n].as_texts() for n in linking} | dict(self.identifiers),
+        )
 
     def named_as(self, schema: Schema) -> "Listing":
         """With the schema's features, by its names and in its order."""
@@ -136,8 +164,8 @@ class Listing:
         for name, column in chosen.items():
             if not column.serves(form := schema.form(name)):
                 raise DataError(
-                    f"{self.source}: column {name!r} is of the kind {column.form.kind}, and the "
-                    f"model takes it for {form.kind}. Say what it is in column-kinds."
+                    f"{self.source}: column {name!r} is of the kind {column.form.words}, and "
+                    f"elsewhere of the kind {form.words}. Write it alike, or see column-kinds."
                 )
         return replace(self, inputs=chosen)
 
@@ -162,7 +190,7 @@ Read: TypeAlias = Callable[[Reading], Listing]
 
 def joined(parts: Sequence[Listing], schema: Schema) -> Listing:
     """One listing of several, under the schema's names."""
-    first, *_ = parts = [part.named_as(schema) for part in parts]
+    first, *_ = parts = [part.agreeing(schema).named_as(schema) for part in parts]
     if len(parts) == 1:
         return first
     starts = list(accumulate(map(len, parts), initial=0))

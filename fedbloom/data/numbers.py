@@ -83,8 +83,11 @@ def common_unit(distinct: Sequence[str]) -> str:
     return unit if count >= max(3, 0.8 * len(distinct)) else ""
 
 
-def decimal_mark(sheet: Sheet, chosen: Sequence[int]) -> str:
-    """The mark shown by most of the cells that can be read in only one way."""
+def decimal_mark(sheet: Sheet, chosen: Sequence[int], wary: bool) -> str:
+    """The mark shown by most of the cells that can be read in only one way.
+
+    If none can, 1.234 has a point, unless there is reason to be `wary`.
+    """
     written, doubt = [i for i in chosen if is_text(sheet.columns[i])], ""
     for rows in (100, len(sheet.lines)) if written else ():
         pieces = [pa.chunked_array(sheet.columns[i][:rows]).chunks for i in written]
@@ -96,8 +99,9 @@ def decimal_mark(sheet: Sheet, chosen: Sequence[int]) -> str:
             lead = 2 * point[votes].sum() - len(votes)
             return "." if lead > 0 or (lead == 0 and point[votes[0]]) else ","
         # Spreadsheets separate with semicolons where the comma is the decimal mark.
-        unclear = np.flatnonzero(point & (sheet.semicolons | _matching(cells, ",")))
-        for i in unclear[:1]:
+        unclear = np.flatnonzero(point & ((wary or sheet.semicolons) | _matching(cells, ",")))
+        if len(unclear):
+            i = unclear[0]
             place = sheet.places[marked[i] % min(rows, len(sheet.lines))]
             doubt = (
                 f"{place}: {cells[i].as_py()!r} may have a decimal mark or a thousands separator"

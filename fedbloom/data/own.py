@@ -1,7 +1,7 @@
 """Turns a user's files into `Data`: read them, split them, and fit the preparation to the rest."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,14 +10,33 @@ import numpy as np
 from fedbloom.core.wire import Vector
 from fedbloom.data import account, cache, fitting, labels, leaks, partitions, readers, splits
 from fedbloom.data.examples import Data, Split
-from fedbloom.data.groups import Groups, Links, in_order
-from fedbloom.data.holdings import Holdings, agree, check_names
+from fedbloom.data.groups import Groups, in_order
+from fedbloom.data.holdings import Holdings, agree
 from fedbloom.data.listing import Listing, Reading, Texts, joined
 from fedbloom.data.problems import Problems
 from fedbloom.data.records import Records
 from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError
 from fedbloom.settings import Settings
+
+
+@dataclass(frozen=True)
+class _Files:
+    told: dict[str, Holdings]  # by each file, as a site would
+    draft: Schema  # with nothing fitted
+    train: Records
+    owners: Vector | None  # each row's client, where the data names them
+    test: Records | None
+    remarks: list[str]
+
+
+@dataclass(frozen=True)
+class _Dealt:
+    groups: Groups
+    for_test: Vector  # a mask, over the records in their order
+    members: Sequence[Vector]  # among the others
+    splits: Sequence[Split]
+    trained: Vector  # the rows that are neither tested on nor held out
 
 
 def load(
@@ -29,115 +48,103 @@ def load(
 ) -> tuple[Data, Settings]:
     """A `stored` run keeps its schema, and a table the features of an `earlier` one.
 
-    Returns the settings with the partition that "auto" stood for.
+    Returns the settings with the natural partition, if "auto" stands for that.
     """
+    files = _read(settings, size, stored)
+    if settings.partition == "auto" and files.owners is not None:
+        settings = settings.replace(partition="natural")
+    sites = files.owners if settings.partition == "natural" else None
+    train, test, dealt = files.train, files.test, _deal(files, sites, settings)
+    if not (schema := stored):
+        rows = dealt.trained
+        found = [train.findings(rows, None if sites is None else sites[rows], files.draft)]
+        measure = partial(train.moments, rows)
+        schema = for_model(fitting.fitted(files.draft, found, measure, settings, earlier))
+    schema = schema.but(clients=files.draft.clients)
+
+    examples, remarks = train.examples(schema), files.remarks
+    testing = examples.take(dealt.for_test) if test is None else test.examples(schema)
+    if test is not None and not train.how.old:
+        known, said = leaks.in_test(train, test)
+        testing, remarks = testing.take(~known[test.order]), remarks + said
+    train.how.problems.stop()
+    data = Data(schema, examples.take(~dealt.for_test), testing, dealt.members, dealt.splits)
+    lines = account.of_holdings(files.told, schema, files.draft, settings, train.labels)
+    lines += account.of_split(data, dealt.groups) + account.notes(remarks)
+    return replace(data, account=lines), settings
+
+
+def _read(settings: Settings, size: cache.Size, stored: Schema | None) -> _Files:
     how = Reading(settings, Problems(), stored if stored and stored.format == 1 else None)
     source = readers.source(settings.dataset)
     parts = source.training(how)
     told = {name: Holdings.of(part, how) for name, part in parts.items()}
-    draft = how.known or _agreed(told, how)
+    try:
+        draft = how.known or agree(told, settings)
+    except DataError:
+        how.problems.stop()  # they come first, and may be the cause
+        raise
     draft = draft.but(classes=stored.classes) if stored else draft
     if len(parts) > 1 and not settings.client_column:
         parts = {n: replace(part, owners=Texts.same(n, len(part))) for n, part in parts.items()}
     listing = joined(list(parts.values()), draft)
     clients, owners = labels.owners_of(listing, how.problems)
-    if settings.partition == "auto":
-        settings = settings.replace(partition="natural" if clients else "dirichlet")
-    natural = settings.partition == "natural" and owners is not None
-
     train = Records.of(listing, draft.classes, "is not among classes", size, how)
     if train.images:
-        draft = draft.but(shape=(shape := train.images.pixels.shape[1:]), decoded=shape)
-    test, tests = _test_records(source, draft, train, size)
+        size = cache.Size(shape := train.images.pixels.shape[1:], framing=size.framing)
+        draft = draft.but(shape=shape, decoded=shape)
+
+    how, test = replace(how, known=draft.without_empty()), None
+    if tests := _test_listings(source, how):
+        lacks = "is not in the training data"
+        test = Records.of(joined(tests, draft.without_empty()), draft.classes, lacks, size, how)
     how.problems.stop()
-
-    links, rows = train.links(owners), train.order
-    groups = Groups.singles(len(rows)) if how.old else links.among(rows)
-    held, remarks = np.zeros(len(rows), bool), list(source.remarks)
-    if test is None:
-        whose = None if owners is None else owners[rows]
-        held = splits.for_test(train.labels[rows], groups.numbers, whose, settings)
-    kept = rows[~held]
-    kept_groups = replace(groups, numbers=in_order(groups.numbers[~held]))
-    whose = None if owners is None else owners[kept]
-    if natural and whose is not None:
-        members = partitions.members(whose, len(clients))
-    else:
-        members = partitions.deal(train.labels[kept], kept_groups, whose, settings)
-    at_sites = links if natural and not how.old else None
-    held_out = _held_out(members, kept, kept_groups, at_sites, settings)
-
-    if stored:
-        schema = stored
-    else:
-        trained = _trained(members, held_out, kept)
-        sites = owners[trained] if natural and owners is not None else None
-        found, measure = [train.findings(trained, sites)], partial(train.moments, trained)
-        label = next(iter(told.values())).label
-        schema = for_model(fitting.fitted(draft, found, measure, label, settings, earlier))
-    schema = schema.but(clients=clients)
-    examples = train.examples(schema)
-    testing = examples.take(held) if test is None else test.examples(schema)
-    if test is not None and not how.old:
-        known, said = leaks.in_test(train, test)
-        testing, remarks = testing.take(~known[test.order]), remarks + said
-    how.problems.stop()
-    data = Data(schema, examples.take(~held), testing, members, held_out)
-    lines = account.of_files(data, [*parts.values()], tests, told, draft, groups, remarks)
-    return replace(data, account=lines), settings
+    remarks = [*source.remarks, *account.of_parts(list(parts.values()), tests, draft)]
+    return _Files(told, draft.but(clients=clients), train, owners, test, remarks)
 
 
-def _agreed(told: dict[str, Holdings], how: Reading) -> Schema:
-    try:
-        check_names(told, how.settings)
-        return agree(told, how.settings)
-    except DataError:
-        how.problems.stop()  # they come first, and may be the cause
-        raise
-
-
-def _test_records(
-    source: readers.Source, schema: Schema, train: Records, size: cache.Size
-) -> tuple[Records | None, list[Listing]]:
-    settings = train.how.settings
-    if settings.test_data:
-        source = readers.source(settings.test_data)
-        paths = [Path(settings.dataset).resolve(), Path(settings.test_data).resolve()]
-        if paths[0] == paths[1] and not source.test and not train.how.old:
-            raise DataError(
-                "dataset and test-data are the same, so the model would be tested on what it was "
-                "trained on. Leave test-data out, and a part is held out."
+def _test_listings(source: readers.Source, how: Reading) -> list[Listing]:
+    settings = how.settings
+    if not settings.test_data:
+        try:
+            return source.testing(how)
+        except DataError as error:
+            error.add_note(
+                f"That is the test set of {settings.dataset}. To do without, move it out."
             )
-        source = source.for_testing()
-    if empty := {name for name, form in schema.forms.items() if form.kind == "empty"}:
-        schema = schema.with_features(
-            {n: schema.form(n) for n in schema.features if n not in empty}
+            raise
+    source = readers.source(settings.test_data)
+    same = Path(settings.dataset).resolve() == Path(settings.test_data).resolve()
+    if same and not source.test and not how.old:
+        raise DataError(
+            "dataset and test-data are the same, so the model would be tested on what it was "
+            "trained on. Leave test-data out, and a part is held out."
         )
-    how = replace(train.how, known=schema)
-    if not (parts := source.testing(how)):
-        return None, []
-    if train.images:
-        size = cache.Size(train.images.pixels.shape[1:], framing=size.framing)
-    lacks = "is not in the training data"
-    return Records.of(joined(parts, schema), schema.classes, lacks, size, how), parts
+    return source.for_testing().testing(how)
 
 
-def _held_out(
-    members: Sequence[Vector], rows: Vector, groups: Groups, sites: Links | None, s: Settings
-) -> list[Split]:
-    """Under the natural partition, each client finds its own groups, as a site would."""
-    if not s.fraction_evaluate:
-        return []
-    return [
-        splits.at_site(sites, rows[own], client)
-        if sites
-        else splits.at_client(in_order(groups.numbers[own]), client, s)
-        for client, own in enumerate(members)
-    ]
+def _deal(files: _Files, sites: Vector | None, settings: Settings) -> _Dealt:
+    train, owners, rows = files.train, files.owners, files.train.order
+    links, for_test = train.links(owners), np.zeros(len(rows), bool)
+    groups = Groups.singles(len(rows)) if train.how.old else links.among(rows)
+    if files.test is None:
+        whose = None if owners is None else owners[rows]
+        for_test = splits.for_test(train.labels[rows], groups.numbers, whose, settings)
+    rows, numbers = rows[~for_test], in_order(groups.numbers[~for_test])
+    if sites is None:
+        rest, whose = replace(groups, numbers=numbers), None if owners is None else owners[rows]
+        members = partitions.deal(train.labels[rows], rest, whose, settings)
+    else:
+        members = partitions.members(sites[rows], len(files.draft.clients))
 
-
-def _trained(members: Sequence[Vector], held_out: Sequence[Split], rows: Vector) -> Vector:
-    parts = [own[kept] for own, (kept, _) in zip(members, held_out, strict=False)] or members
-    chosen = np.zeros(len(rows), bool)
-    chosen[np.concatenate(parts)] = True
-    return rows[chosen]
+    held_out, trained = list[Split](), np.zeros(len(rows), bool)
+    for client, own in enumerate(members):
+        if not settings.fraction_evaluate:
+            trained[own] = True
+            continue
+        if sites is None or train.how.old:
+            held_out.append(splits.at_client(in_order(numbers[own]), client, settings))
+        else:  # it finds its own groups, as a site would
+            held_out.append(splits.at_site(links, rows[own], client))
+        trained[own[held_out[-1][0]]] = True
+    return _Dealt(groups, for_test, members, held_out, rows[trained])

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedbloom.core.wire import Vector
+from fedbloom.data.examples import checksum
 from fedbloom.data.framing import Framing
 from fedbloom.data.listing import Picture
 
@@ -27,6 +28,7 @@ class Pixels(NamedTuple):
     values: Vector  # (channels, height, width), in 16 bits if the image is deep
     extremes: tuple[float, float] = (np.nan, np.nan)  # of a deep image, as its file has them
     clipped: bool = False
+    fingerprint: int | None = None  # of a deep image, before it is clipped
 
 
 def measure(picture: Picture) -> Measures:
@@ -76,7 +78,7 @@ def _levelled(
 ) -> tuple[Image.Image, Pixels]:
     black, white = levels or (0, 1 if image.mode == "F" else 65535)
     values = np.asarray(image, np.float32)
-    low, high = float(values.min()), float(values.max())
+    low, high, whole = float(values.min()), float(values.max()), None if old else checksum(values)
     clipped = not black <= low <= high <= white
     if not np.isfinite([low, high]).all() or (old and clipped):
         raise ValueError(f"its values are not within {black} to {white}")
@@ -84,7 +86,7 @@ def _levelled(
         values = np.rint(values * (255 / white)).astype(np.uint8)
     else:
         values = ((values - black) / (white - black or 1)).clip(0, 1)
-    return Image.fromarray(values), Pixels(values[:0], (low, high), clipped)
+    return Image.fromarray(values), Pixels(values[:0], (low, high), clipped, whole)
 
 
 def _check_whole(image: Image.Image) -> None:

@@ -1,5 +1,6 @@
 """Tells what kind of data a path holds, and which of its parts are for training and for testing."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from fedbloom.settings import HUB
 
 TABLES = (".csv", ".tsv", ".tab", ".data", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
 FILES = (*TABLES, ".npz", ".json")
-_PROSE = ("readme", "license", "licence", "notes", "citation")
+_NO_EXAMPLES = r"readme|licen[cs]e|notes|citation|.*(submission|dictionary|codebook).*"
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,6 @@ def _pair(name: str, train: Read, test: Read | None) -> Source:
 def _file(path: Path) -> Read:
     if path.suffix.lower() == ".json":
         return partial(arrays.leaf, [path])
-    if path.suffix.lower() in (".xls", ".ods", ".zip", ".gz"):
-        raise DataError(f"{path} is in a format that is not read. Give it as .xlsx, or as a CSV.")
     from fedbloom.data import tables  # its libraries are slow to import
 
     return partial(tables.read, path)
@@ -66,7 +65,11 @@ def _folder(root: Path) -> Source:
     results = [path for path in pictured if any(path.rglob("config.toml"))]  # with their plots
     if len(pictured) - len(results) < 2 and not folders.by_split(pictured)[0]:
         files = [path for path in inside if path.is_file()]
-        tables = [p for p in files if p.suffix.lower() in TABLES and p.stem.lower() not in _PROSE]
+        tables = [
+            p
+            for p in files
+            if p.suffix.lower() in TABLES and not re.fullmatch(_NO_EXAMPLES, p.stem.lower())
+        ]
         if tables:
             return _tables(tables, [path.name for path in inside if path not in tables])
         if leaf := _leaf(root, inside):
@@ -82,8 +85,8 @@ def _tables(paths: Sequence[Path], others: Sequence[str]) -> Source:
     apart = (test or validation) if train else []
     unused = [path.name for path in validation if train and test]
     files = {legible(p.stem): p for p in paths if not (train and p in test + validation)}
-    for path in (p for p in paths if files.get(legible(p.stem), p) != p):
-        raise DataError(f"{path} and {files[legible(path.stem)]} would be one client. Remove one.")
+    if twin := next((p for p in paths if files.get(legible(p.stem), p) != p), None):
+        raise DataError(f"{twin} and {files[legible(twin.stem)]} would be one client. Remove one.")
     passed = [*others, *unused]
     return Source(
         {name: _file(files[name]) for name in labels.ordered(files)},

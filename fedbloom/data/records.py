@@ -41,21 +41,22 @@ class Records:
         """Images are ordered by content, so that they train alike however they are listed."""
         if self.images is None:
             return np.arange(len(self.labels))
-        return np.lexsort((self.images.sums, self.labels))
+        return np.lexsort((self.images.prints, self.labels))
 
     @property
     def values(self) -> list[Vector]:
         """What is equal in two copies of an example."""
         if self.images:
-            return [self.images.sums, self.labels, *np.nan_to_num(self.images.extremes).T]
-        found = (c.texts.codes if c.texts else c.numbers for c in self.listing.columns.values())
+            return [self.images.prints, self.labels]
+        columns = self.listing.columns.values()
+        found = (c.texts.codes if c.numbers is None and c.texts else c.numbers for c in columns)
         return [values for values in found if values is not None]
 
     def links(self, owners: Vector | None) -> Links:
         ids = self.listing.identifiers
         return Links(ids, self.values, bool(self.images), owners, self.how.settings)
 
-    def findings(self, rows: Vector, sites: Vector | None) -> Findings:
+    def findings(self, rows: Vector, sites: Vector | None, draft: Schema) -> Findings:
         """Of these rows. If they are at `sites`, one for each, a category is counted at each."""
         if self.how.settings.private:
             return Findings()
@@ -65,15 +66,18 @@ class Records:
         categories, gaps = {}, []
         for name, column in self.listing.columns.items():
             missing = column.numbers is not None and bool(np.isnan(column.numbers[rows]).any())
-            if texts := column.texts:
+            form = draft.form(name)
+            if form.kind == "category" and (texts := column.texts):
                 counts = dict(zip(texts.values, _common(texts.codes[rows], sites), strict=False))
                 categories[name] = {text: n for text, n in counts.items() if text and n}
+                if form.categories:  # they are listed
+                    del categories[name]
                 missing |= "" in texts.values and texts.values.index("") in texts.codes[rows]
             gaps += [name] * bool(missing)
         return Findings(categories=categories, gaps=tuple(gaps))
 
     def moments(self, rows: Vector, names: Sequence[str], windows: Vector) -> Vector:
-        """As `fitting.Measure`."""
+        """As `fitting.Moments`."""
         found = [self.listing.columns[name].numbers for name in names] + [self.labels]
         chosen = (values[rows] for values in found[: len(windows)] if values is not None)
         return scaling.moments(chosen, windows)
@@ -82,7 +86,11 @@ class Records:
         """In their `order`."""
         rows, targets = self.order, self.labels
         if schema.label:
-            targets = ((targets - schema.label.mean) / schema.label.std).astype(np.float32)[:, None]
+            targets = (targets - schema.label.mean) / schema.label.std
+            for row in np.flatnonzero(far := abs(targets) > features.FARTHEST)[:3].tolist():
+                cause = f"the label {self.labels[row]:g} is far beyond the training data."
+                self.how.problems.add(self.listing.places[row], cause)
+            targets = np.where(far, 0, targets).astype(np.float32)[:, None]
         if self.images is None:
             inputs, total = features.encode(self.listing, schema, self.how.problems)
             return Examples(inputs, rows, targets, checksum(self.labels, start=total))

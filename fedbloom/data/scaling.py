@@ -5,8 +5,10 @@ lie far closer together, a few values such as 999999 had swamped the rest. Then 
 scale, and the column goes through asinh, which draws the few in.
 """
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,13 +18,49 @@ Measure: TypeAlias = Callable[[Vector], Vector]  # `moments` of all the training
 _NEAR = 1.2  # deviations. Values that up to 40% of the rows hold can lie beyond that
 _CLOSER = 10
 _ROUNDING = 1e-4  # of the distance from the centre. A smaller deviation is measured again
+_RESOLVED = 1e-6  # of that distance. A smaller one cannot be told from none
+_CONSTANT = 1e-12  # of the mean
+_NO_WINDOW = (0.0, -1.0)
 _PASSES = 5
 
 
-class Fit(NamedTuple):
-    mean: Vector
-    std: Vector
-    log: Vector
+@dataclass
+class Fit:
+    """One column's, as far as the passes have come."""
+
+    robust: bool  # or else every value counts
+    count: float = 0
+    mean: float = 0
+    std: float = 0
+    log: bool = False
+    window: tuple[float, float] = (0, math.inf)  # of the next pass
+    _blurred: bool = False
+
+    def take(self, count: float, total: float, squares: float) -> None:
+        """The `moments` in its window."""
+        (centre, reach), self.window = self.window, _NO_WINDOW
+        if not count:
+            return
+        shift = total / count
+        std = math.sqrt(abs(squares / count - shift**2))
+        # Among many zeros, the near values are all one. They have no scale to give.
+        closer = _RESOLVED * abs(shift) < std < self.std / _CLOSER and 2 * count > self.count
+        if reach < math.inf and not (closer or (self._blurred and count == self.count)):
+            return
+        self.log |= self.robust and count < self.count
+        self.count, self.mean, self.std = count, centre + shift, std
+        blur = _ROUNDING * abs(shift)
+        self._blurred = std < blur
+        if (self.robust or self._blurred) and std + blur > _CONSTANT * abs(self.mean):
+            reach = _NEAR * max(std, blur)
+            # Small values keep their digits only if they are measured from 0.
+            around_0 = abs(self.mean) < reach
+            self.window = (0, reach + abs(self.mean)) if around_0 else (self.mean, reach)
+
+    @property
+    def spread(self) -> float:
+        constant = self.std <= _CONSTANT * abs(self.mean)
+        return max(1, _RESOLVED * abs(self.mean)) if constant else self.std
 
 
 def moments(columns: Iterable[Vector], windows: Vector) -> Vector:
@@ -36,28 +74,12 @@ def moments(columns: Iterable[Vector], windows: Vector) -> Vector:
     return found
 
 
-def fit(measure: Measure, robust: Vector) -> Fit:
-    """Of the columns that are not `robust`, every value counts."""
-
-    def within(centre: Vector, reach: Vector) -> tuple[Vector, Vector, Vector]:
-        count, total, squares = measure(np.column_stack([centre, reach]))
-        shift = total / np.maximum(count, 1)
-        return count, centre + shift, np.sqrt(abs(squares / np.maximum(count, 1) - shift**2))
-
-    centre, log = np.zeros(len(robust)), np.zeros(len(robust), bool)
-    count, mean, std = within(centre, np.full(len(robust), np.inf))
-    going = count > 0
-    for _ in range(_PASSES - 1):
-        blur = _ROUNDING * abs(mean - centre)
-        if not (going := going & (robust | (std < blur)) & (std + blur > 1e-12 * abs(mean))).any():
+def fit(measure: Measure, robust: Sequence[bool]) -> list[Fit]:
+    fits = [*map(Fit, robust)]
+    for _ in range(_PASSES):
+        if all(column.window == _NO_WINDOW for column in fits):
             break
-        reach = _NEAR * np.maximum(std, blur)
-        centre = np.where(abs(mean) < reach, 0, mean)  # small values keep their digits from 0
-        near, new_mean, new_std = within(centre, np.where(going, reach + abs(mean - centre), -1))
-        spread = new_std > 1e-6 * abs(new_mean - centre)  # and not one value, as among many zeros
-        closer = spread & (_CLOSER * new_std < std) & (2 * near > count) & (robust | (std < blur))
-        going &= closer | ((std < blur) & (near == count))
-        log |= going & robust & (near < count)
-        count = np.where(going, near, count)
-        mean, std = np.where(going, new_mean, mean), np.where(going, new_std, std)
-    return Fit(mean, np.where(std > 1e-12 * abs(mean), std, np.maximum(1, 1e-6 * abs(mean))), log)
+        sums = measure(np.array([column.window for column in fits], float))
+        for column, own in zip(fits, sums.T.tolist(), strict=True):
+            column.take(*own)
+    return fits

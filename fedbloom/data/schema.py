@@ -31,6 +31,10 @@ class Feature(BaseModel):
     categories: tuple[str, ...] = ()  # an input each
 
     @property
+    def words(self) -> str:
+        return f"{self.kind} in {self.unit}" if self.unit else self.kind
+
+    @property
     def width(self) -> int:
         return (len(self.categories) if self.kind == "category" else 1) + self.gaps
 
@@ -60,6 +64,9 @@ class Schema(BaseModel):
     features: tuple[str, ...] = ()  # a table's columns
     forms: dict[str, Feature] = {}  # of those that are not plain numbers
     identifiers: tuple[str, ...] = ()  # columns that `predict` carries through
+    left_out: tuple[str, ...] = ()  # columns that no file or site has as a feature
+    label_column: str = ""
+    comma: bool = False  # whether a file had a decimal comma
     unnamed: int = 0  # how many columns the table had, if it had no header
     log: bool = False  # whether all numbers go through asinh
     mean: tuple[float, ...] = ()  # of each channel or feature; subtracted
@@ -95,6 +102,11 @@ class Schema(BaseModel):
         special = {name: form for name, form in forms.items() if form != NUMBER}
         width = sum(form.width for form in forms.values())
         return self.but(features=tuple(forms), forms=special, shape=(width,))
+
+    def without_empty(self) -> "Schema":
+        forms = {name: self.form(name) for name in self.features}
+        kept = {name: form for name, form in forms.items() if form.kind != "empty"}
+        return self.with_features(kept) if len(kept) < len(forms) else self
 
     def prepare(self, stored: Vector | Tensor) -> Tensor:
         """Turn a batch of stored inputs into the model's, on the device where it is."""

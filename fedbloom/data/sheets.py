@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbloom.core.wire import Vector
-from fedbloom.data.columns import LABELS, key
+from fedbloom.data.columns import LABELS, bare, key
 from fedbloom.data.listing import Lazy, Texts
 from fedbloom.data.spellings import GAPS, NO_NUMBER
 from fedbloom.errors import DataError
@@ -31,6 +31,7 @@ class Sheet:
     semicolons: bool = False
     headed: bool = True  # and else its columns are named by their numbers
     remarks: Sequence[str] = ()
+    lengths: Vector | None = None  # of the rows, where they differed
 
     @property
     def places(self) -> Lazy:
@@ -41,15 +42,29 @@ class Sheet:
         """`rows` is a mask. They are remarked on if there is `what` to say of them."""
         if not (count := int(rows.sum())):
             return self
-        first = ", ".join(map(str, self.lines[rows][:5])) + " and others" * (count > 5)
-        told = f"{count:,} row{'s' * (count > 1)} {what}: {self.word}{'s' * (count > 1)} {first}"
-        kept = pa.array(~rows)
+        remarks, kept = list(self.remarks), pa.array(~rows)
+        if what:
+            first, s = ", ".join(map(str, self.lines[rows][:5])), "s" if count > 1 else ""
+            more = " and others" if count > 5 else ""
+            remarks.append(f"left out {count:,} row{s} {what}: {self.word}{s} {first}{more}")
         return replace(
             self,
             columns=[cells.filter(kept) for cells in self.columns],
             lines=self.lines[~rows],
-            remarks=[*self.remarks, *[f"left out {told}"] * bool(what)],
+            remarks=remarks,
+            lengths=None if self.lengths is None else self.lengths[~rows],
         )
+
+    def with_gaps(self, spellings: Sequence[str]) -> "Sheet":
+        """Cells that are spelt so, in any case, become empty."""
+        words = {*map(str.lower, spellings)}
+        words |= {word + zero for word in words if word[-1].isdecimal() for zero in (".0", ",0")}
+
+        def emptied(cells: Cells) -> Cells:
+            gap = "" if is_text(cells) else pa.scalar(None, cells.type)
+            return pc.if_else(among(cells, words), gap, cells)
+
+        return replace(self, columns=[*map(emptied, self.columns)]) if words else self
 
     def without_empty_rows(self) -> "Sheet":
         empty = np.ones(len(self.lines), bool)
@@ -121,7 +136,9 @@ class Search:
 def _by_content(rows: Rows, filled: Rows) -> tuple[int, bool] | None:
     most = max(map(len, filled), default=0)
     for i, cells in enumerate(filled):
-        if len(cells) > min(2, most // 2) or (cells and all(map(_NUMERIC.fullmatch, cells))):
+        below = {cell for row in rows[i + 1 :] for cell in row}
+        like_data = all(cell in below or _NUMERIC.fullmatch(cell) for cell in cells)
+        if len(cells) > min(2, most // 2) or (cells and like_data):
             return i, _heads(rows[i], rows[i + 1 :])
     return None
 
@@ -136,7 +153,7 @@ def _heads(first: Sequence[str], rest: Rows) -> bool:
         below = [row[i] for row in rest if i < len(row) and row[i].lower() not in NO_NUMBER]
         if cell.lower() in GAPS or not below:
             continue
-        if key(cell) in LABELS and cell not in below:
+        if bare(cell) in LABELS and cell not in below:
             return True
         if 2 * sum(bool(_NUMERIC.fullmatch(text)) for text in below) > len(below):
             votes += -2 if _NUMERIC.fullmatch(cell) or cell.lower() in NO_NUMBER else 2

@@ -62,7 +62,7 @@ def at_client(groups: Vector, client: int, settings: Settings) -> Split:
 def at_site(links: Links, rows: Vector, client: int) -> Split:
     """A patient's id draws the lot, so that all sites that know the patient decide alike."""
     settings, groups = links.settings, links.among(rows)
-    name = groups.by[0] if (named := links.named()) is None and groups.by else named
+    name = links.person(rows)
     if name is None or not settings.fraction_evaluate:
         return at_client(groups.numbers, client, settings)
     ids = links.identifiers[name]

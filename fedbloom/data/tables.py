@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from fedbloom.data import columns, delimited, sheets
@@ -14,6 +15,11 @@ from fedbloom.errors import DataError
 
 
 def read(path: Path, how: Reading) -> Listing:
+    known, by_place = how.known, columns.position(how.settings.label_column, 1) is not None
+    if (
+        by_place and known and known.label_column and not known.unnamed
+    ):  # it may stand elsewhere now
+        how = replace(how, settings=how.settings.replace(label_column=known.label_column))
     settings, search = how.settings, _search(how)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         from fedbloom.data import workbooks
@@ -24,7 +30,7 @@ def read(path: Path, how: Reading) -> Listing:
 
         sheet = typed.read_parquet(path)
     else:
-        sheet = delimited.read(path, settings.encoding, search, how.problems, how.old)
+        sheet = delimited.read(path, search, how)
     listing = Contents(_named(sheet.without_empty_rows(), how), how, path).listing()
     del sheet
     pa.default_memory_pool().release_unused()  # or it keeps several times the file's size
@@ -34,7 +40,7 @@ def read(path: Path, how: Reading) -> Listing:
 def _search(how: Reading) -> Search:
     settings, known = how.settings, how.known
     by_place = columns.position(settings.label_column, 1) is not None
-    if by_place and not how.old and (known is None or known.unnamed or known.images):
+    if by_place and not how.old and (known is None or known.unnamed):
         return Search(None, "it holds no table.")
     if how.labelled and not (known and by_place and known.features):
         name = repr(settings.label_column or "label")
@@ -60,7 +66,9 @@ def _named(sheet: Sheet, how: Reading) -> Sheet:
         raise DataError(f"{sheet.source} has no rows below its header.")
     if header is not None:
         kept = [i for i, name in enumerate(header) if name or not sheets.blank(cells[i]).all()]
-        return replace(sheet, header=[header[i] for i in kept], columns=[cells[i] for i in kept])
+        lengths = None if sheet.lengths is None else np.searchsorted(kept, sheet.lengths)
+        names, cells = [header[i] for i in kept], [cells[i] for i in kept]
+        return replace(sheet, header=names, columns=cells, lengths=lengths)
     full, filled = how.known.unnamed if how.known else 0, len(cells)
     while filled and sheets.blank(cells[filled - 1]).all():
         filled -= 1

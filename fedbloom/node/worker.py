@@ -21,7 +21,7 @@ from fedbloom.tasks import consensus
 from fedbloom.tasks.survey import survey
 from fedbloom.tasks.trial import trial
 
-_BEFORE_ROUND_1 = ("survey", "moments", "query")
+_BEFORE_ROUND_1 = ("survey", "findings", "moments", "query")
 
 
 def load(job: Job) -> Experiment:
@@ -58,6 +58,9 @@ def at_site(site: Site, job: Job) -> Reply:
         raise RefusalError("The run is of an older format, and this site has no state of it.")
     if job.kind == "survey":
         return Reply(notes=holdings(site, settings).model_dump())
+    if job.kind == "findings" and schema:
+        data = consensus.SiteData(site.data, site.client_id, settings, schema)
+        return Reply(notes=data.findings(schema).model_dump())
     if job.kind == "moments":
         data = consensus.SiteData(site.data, site.client_id, settings, schema)
         moments = data.moments(job.measured, np.array(job.windows))

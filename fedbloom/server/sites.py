@@ -15,7 +15,7 @@ from fedbloom.core.replies import Reply
 from fedbloom.core.wire import Vector
 from fedbloom.data import account, columns, fitting
 from fedbloom.data.examples import checksum
-from fedbloom.data.holdings import Holdings, agree
+from fedbloom.data.holdings import Findings, Holdings, agree
 from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, QuorumError, SettingsError
 from fedbloom.experiment import Experiment
@@ -90,19 +90,20 @@ class Sites(Nodes):
         s = self.settings
         self.wait_for(list(range(len(self.names))), len(self.names))
         told = {name: Holdings(**reply.notes) for name, reply in self._all("survey").items()}
-        lines = []
+        lines, found = list[str](), dict[str, Findings]()
         if not s.task:
             self.schema = draft = agree(told, s).but(clients=self.names)
-            found, label = [site.findings for site in told.values()], told[self.names[0]].label
+            found = {name: Findings(**r.notes) for name, r in self._all("findings").items()}
             earlier = pretrained.earlier_schema(s.weights)
-            fitted = fitting.fitted(draft, found, self._moments, label, s, earlier)
+            fitted = fitting.fitted(draft, [*found.values()], self._moments, s, earlier)
             self.schema = named.fit(fitted, s)
             columns.find_all(self.schema.features, draft.features, "The sites' data")
-            lines = account.of_holdings(told, self.schema, draft)
+            lines = account.of_holdings(told, self.schema, draft, s)
+            lines += account.notes(account.strangers({n: f.categories for n, f in found.items()}))
         agreement = Agreement(
             run=self.folder,
             sizes={name: site.count for name, site in told.items()},
-            held_out=None if s.task else [site.held or 0 for site in told.values()],
+            held_out=[site.held for site in found.values()] or None,
             data=self.schema,
             fitted=True,
             account=lines,

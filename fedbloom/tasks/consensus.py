@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from fedbloom.core.wire import Vector
 from fedbloom.data import columns, labels, readers, splits
 from fedbloom.data.examples import Data, Examples, Split
-from fedbloom.data.holdings import Holdings, check_names
+from fedbloom.data.holdings import Findings, Holdings
 from fedbloom.data.listing import Listing, Reading, joined
 from fedbloom.data.problems import Problems
 from fedbloom.data.records import Records
@@ -30,35 +31,39 @@ class SiteData:
         source = readers.source(path)
         if len(source.train) > 1:
             raise DataError(f"{path} has several tables. A site trains on one: join them.")
-        (self.listing,) = source.training(how).values()
-        self.told = Holdings.of(self.listing, how)
-        check_names({path: self.told}, settings)
+        (listing,) = source.training(how).values()
+        self.told = Holdings.of(listing, how)
         classes = tuple(map(labels.clean, settings.classes))
         if schema and classes not in ((), schema.classes) and not how.old:
             raise RefusalError("The server names other classes than this site's folder.")
         if schema:
-            _check_choice(schema, self.listing)
+            _check_choice(schema, listing)
+            listing = listing.agreeing(schema)
         classes = schema.classes if schema else classes or self.told.classes
         size = named.decoding_size(settings, schema)
-        own = Records.of(self.listing, classes, "is not among the run's classes", size, how)
+        self._all = Records.of(listing, classes, "is not among the run's classes", size, how)
         how.problems.stop()
-        rows = own.order
-        self.split: Split = (
-            splits.at_client(np.arange(len(rows)), client, settings)
-            if how.old
-            else splits.at_site(own.links(None), rows, client)
-        )
-        self.trained = np.sort(rows[self.split[0]])
-        self.records = replace(own, listing=self.listing.named_as(schema)) if schema else own
+        self.records = replace(self._all, listing=listing.named_as(schema)) if schema else self._all
+        self._client = client
+
+    @cached_property
+    def split(self) -> Split:
+        how, rows = self._all.how, self._all.order
+        if how.old:
+            return splits.at_client(np.arange(len(rows)), self._client, how.settings)
+        return splits.at_site(self._all.links(None), rows, self._client)
+
+    @property
+    def trained(self) -> Vector:
+        return np.sort(self._all.order[self.split[0]])
 
     def holdings(self) -> Holdings:
-        images, one_site = self.records.images, np.zeros(len(self.trained), np.int64)
-        found = {
-            "held": len(self.split[1]),
-            "shape": images.pixels.shape[1:] if images else (),
-            "findings": self.records.findings(self.trained, one_site),
-        }
-        return self.told.model_copy(update=found)
+        images = self.records.images
+        return self.told.model_copy(update={"shape": images.pixels.shape[1:] if images else ()})
+
+    def findings(self, draft: Schema) -> Findings:
+        found = self.records.findings(self.trained, np.zeros_like(self.trained), draft)
+        return found.model_copy(update={"held": len(self.split[1])})
 
     def moments(self, names: Sequence[str], windows: Vector) -> Vector:
         return self.records.moments(self.trained, names, windows)
