@@ -8,7 +8,8 @@ import pyarrow.parquet
 import pytest
 from samples import KINDS, contents, load, table_rows, workbook, write
 
-from fedbloom.data import labels, numbers, problems
+from fedbloom.data import format1, labels, numbers, problems
+from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, SettingsError
 
 HEADER, ROWS = ["length", "mass", "label"], table_rows()
@@ -300,3 +301,10 @@ def test_the_libraries_for_tables_load_only_for_a_table():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "fedbloom.data.own" in loaded
     assert not {"pyarrow", "chardet", "python_calamine"} & set(loaded)
+
+
+@pytest.mark.parametrize("then", ["utf-8-sig", "cp1252", "gb18030"])
+def test_a_run_of_release_0_1_reads_its_letters_as_it_did(then):
+    data = "a,label\n1,猫犬\n".encode("utf-8" if then == "utf-8-sig" else "gbk")
+    schema = Schema(classes=(data.decode(then).split(",")[-1].strip(),), shape=(1,))
+    assert format1.encoding(data, schema) == then

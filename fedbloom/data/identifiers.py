@@ -84,7 +84,7 @@ def _in_numbers(said: Sign, values: Vector) -> str:
     known = values[~np.isnan(values)]
     if said >= Sign.WHO:
         return IDENTIFIER if said == Sign.INDEX or len(np.unique(known)) > 2 else ""
-    if not (_distinct(known[:1000]) and _distinct(known)):
+    if not (len(known) and _distinct(known[:1000]) and _distinct(known)):
         return ""
     if said == Sign.NUMBERING:
         return IDENTIFIER
