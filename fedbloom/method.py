@@ -1,12 +1,17 @@
 """A method: the parts that a run's rounds are made of, chosen by its settings in this one place."""
 
-from collections.abc import Mapping
+import importlib.util
+import math
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from fedbloom import choice, seeds
 from fedbloom.algorithms.rule import RULE_HOOKS, rule_named
+from fedbloom.clients import TorchClient
 from fedbloom.core import cohorts
 from fedbloom.core.algorithm import HOOKS, overrides
 from fedbloom.core.layout import Layout
@@ -14,12 +19,19 @@ from fedbloom.core.reducers import Sum, reducer_for
 from fedbloom.core.replies import Stage
 from fedbloom.core.wire import Vector
 from fedbloom.errors import SettingsError
-from fedbloom.privacy import noise
-from fedbloom.privacy.accounting import Accountant
+from fedbloom.privacy import accounting, dpsgd, noise
+from fedbloom.privacy.accounting import Steps
+from fedbloom.privacy.dpsgd import PrivateClient
 from fedbloom.settings import Settings, by_name, cohort_size
+from fedbloom.tasks.workload import Workload
+
+Row: TypeAlias = dict[str, Any]
+_EXACT_CLIENTS, _GRID = 50, 1.1
 
 
 class Method:
+    multiplier = 0.0  # of the noise on a round's sum
+
     def __init__(self, settings: Settings) -> None:
         self.algorithm, self.settings = choice.algorithm_for(settings)
         self.rule = rule_named(self.algorithm.rule, type(self.algorithm))
@@ -45,13 +57,26 @@ class Method:
         idle = ":" in name and a.rule == "fedavg" and not any(overrides(a, hook) for hook in HOOKS)
         return [f"{name} has no rule and none of {', '.join(HOOKS)}: it runs as FedAvg."] * idle
 
-    def published(self, round_: int, row: dict[str, Any]) -> dict[str, Any]:
+    def client(self, workload: Workload, client: int) -> Callable[..., TorchClient]:
+        return TorchClient
+
+    def private_steps(self, patients: int) -> Steps | None:
+        """What a round costs the privacy of a client's examples."""
+        return None
+
+    def kept(self, stored: Mapping[str, Vector], begun: bool) -> dict[str, Vector]:
+        """What a checkpoint is to keep of it, given what a run that has `begun` has stored."""
+        return {}
+
+    def published(self, round_: int, row: Row, patients: Callable[[], Vector]) -> Row:
         """What metrics.csv may say of a round's training."""
         return row
 
     def _refuse(self, excludes: Mapping[str, str]) -> None:
         for name, reason in by_name(excludes).items():
-            if self.settings.values()[name]:
+            # An algorithm sees only gradients that have the example level's noise already.
+            spared = name == "dp-clip-norm" and self.settings.level == "example"
+            if self.settings.values()[name] and not spared:
                 raise SettingsError(f"{self.settings.algorithm} cannot run with {name}: {reason}.")
 
 
@@ -69,24 +94,87 @@ class PrivateMethod(Method):
         self.stages.append(partial(noise.clip, settings.dp_clip_norm))
 
     @cached_property
-    def accountant(self) -> Accountant:
-        return Accountant(self.settings)
+    def multiplier(self) -> float:  # type: ignore[override]
+        return self.settings.dp_noise_multiplier or accounting.multiplier_for(*self._budget)
+
+    @property
+    def _budget(self) -> tuple[float, float, float, int]:
+        s = self.settings
+        return s.dp_epsilon, s.dp_delta, s.fraction_train, s.num_server_rounds
+
+    def kept(self, stored: Mapping[str, Vector], begun: bool) -> dict[str, Vector]:
+        if begun and self.settings.dp_epsilon:
+            then = stored.get("noise-multiplier") or accounting.multiplier_of_release_0_1(
+                *self._budget
+            )
+            self.multiplier = float(then)
+        return {"noise-multiplier": np.array(self.multiplier)}
 
     def check(self, layout: Layout) -> None:
         noise.check_layout(layout)
 
     def cohort(self, eligible: Vector, round_: int) -> list[int]:
-        return noise.poisson_cohort(self.settings.fraction_train, eligible)
+        return noise.poisson_sample(self.settings.fraction_train, eligible)
 
     def reducer(self, population: int, values: int) -> Sum:
-        deviation = self.accountant.multiplier * self.settings.dp_clip_norm
+        deviation = self.multiplier * self.settings.dp_clip_norm
         return noise.NoisySum(deviation, self.settings.fraction_train * population, values)
 
     def remarks(self) -> list[str]:
-        return [*super().remarks(), f"The noise multiplier is {self.accountant.multiplier:.4g}."]
+        return [*super().remarks(), f"The noise multiplier is {self.multiplier:.4g}."]
 
-    def published(self, round_: int, row: dict[str, Any]) -> dict[str, Any]:
-        return {"epsilon": self.accountant.epsilon(round_)}
+    def published(self, round_: int, row: Row, patients: Callable[[], Vector]) -> Row:
+        spent = Steps(self.settings.fraction_train, self.multiplier, round_)
+        return {"epsilon": accounting.epsilon([spent], self.settings.dp_delta)}
+
+
+class ExampleMethod(Method):
+    """Under differential privacy for each example: every client trains by DP-SGD."""
+
+    def __init__(self, settings: Settings) -> None:
+        # Each gradient is clipped already, and a bound on their sum would mostly cut the noise.
+        auto = settings.max_grad_norm == "auto"
+        super().__init__(settings.replace(max_grad_norm=0) if auto else settings)
+
+    def check(self, layout: Layout) -> None:
+        noise.check_layout(layout)
+        if not importlib.util.find_spec("opacus"):
+            raise SettingsError('dp-level example needs Opacus. In fedbloom: pip install ".[dp]"')
+
+    def client(self, workload: Workload, client: int) -> Callable[..., TorchClient]:
+        patients, _ = workload.patients(client)
+        steps = self.private_steps(int(patients.max(initial=0)) + 1)
+        return partial(
+            PrivateClient, patients=patients, steps=steps, bound=self.settings.dp_clip_norm
+        )
+
+    def private_steps(self, patients: int) -> Steps:
+        s = self.settings
+        rate, times = dpsgd.schedule(patients, s.batch_size, s.local_epochs)
+        if s.dp_noise_multiplier:
+            return Steps(rate, s.dp_noise_multiplier, times)
+        most_rate, _, most_times = self._at_most(Steps(rate, 0, times))
+        whole = most_times * s.num_server_rounds
+        return Steps(
+            rate, accounting.multiplier_for(s.dp_epsilon, s.dp_delta, most_rate, whole), times
+        )
+
+    def published(self, round_: int, row: Row, patients: Callable[[], Vector]) -> Row:
+        """The epsilon of the client that has spent most, if each has trained in every round."""
+        sizes = np.unique(patients()).tolist()
+        kinds = {self._at_most(self.private_steps(size)) for size in sizes if size > 0}
+        spent = [steps._replace(times=round_ * steps.times) for steps in kinds]
+        most = max(accounting.epsilon([steps], self.settings.dp_delta) for steps in spent)
+        return {name: value for name, value in row.items() if name != "train-loss"} | {
+            "epsilon": most
+        }
+
+    def _at_most(self, steps: Steps) -> Steps:
+        """The accountant is slow, so among many clients those of about one size count as one."""
+        if self.settings.num_clients <= _EXACT_CLIENTS:
+            return steps
+        rate, times = (_GRID ** math.ceil(math.log(x, _GRID)) for x in (steps.rate, steps.times))
+        return Steps(min(1.0, rate), steps.multiplier, math.ceil(times))
 
 
 def _check_spelling(kind: type, hooks: tuple[str, ...], others: tuple[str, ...]) -> None:
@@ -98,4 +186,4 @@ def _check_spelling(kind: type, hooks: tuple[str, ...], others: tuple[str, ...])
 
 
 def method_for(settings: Settings) -> Method:
-    return (PrivateMethod if settings.private else Method)(settings)
+    return {"": Method, "client": PrivateMethod, "example": ExampleMethod}[settings.level](settings)

@@ -39,6 +39,7 @@ _NAMES: dict[str, Collection[str]] = {
     "weighting": ("auto", "examples", "uniform"),
     "feature_scaling": ("auto", "standard", "log", "none"),
     "decimal": ("", ".", ","),
+    "dp_level": ("client", "example"),
     "label_kind": ("auto", "class", "number"),
 }
 _COLUMN_KINDS = ("number", "category", "date", "day-first", "month-first")
@@ -109,8 +110,9 @@ Options = Annotated[dict[str, bool | int | float | str | list[float]], BeforeVal
 Kinds = Annotated[dict[str, str | list[str | bool | int | float]], BeforeValidator(_column_kinds)]
 
 
-def _setting(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
+def _setting(default: Any, description: str, free: bool = False, **limits: Any) -> Any:
+    """A site's plan binds the server, unless a setting is declared `free`."""
+    return Field(default, description=description, json_schema_extra={"free": free}, **limits)
 
 
 class Settings(BaseModel):
@@ -128,14 +130,18 @@ class Settings(BaseModel):
     algorithm_options: Options = _setting(
         "", "Keyword arguments for your own algorithm, as in 'beta1 = 0.9, tau = 0.001'."
     )
-    proximal_mu: NonNegativeFloat | Auto = _setting("auto", "FedProx's mu, usually 0.01.")
+    proximal_mu: NonNegativeFloat | Auto = _setting(
+        "auto", "FedProx's mu, usually 0.01.", free=True
+    )
     server_learning_rate: PositiveFloat | Auto = _setting(
-        "auto", "Scales the server's step. auto is the algorithm's own, usually 1."
+        "auto", "Scales the server's step. auto is the algorithm's own, usually 1.", free=True
     )
     server_momentum: Momentum | Auto = _setting(
-        "auto", "Momentum of the server's step. auto is the algorithm's own, usually 0."
+        "auto", "Momentum of the server's step. auto is the algorithm's own, usually 0.", free=True
     )
-    weighting: str = _setting("auto", "A client's weight: examples, as is usual, or uniform.")
+    weighting: str = _setting(
+        "auto", "A client's weight: examples, as is usual, or uniform.", free=True
+    )
 
     dataset: str = _setting(
         "digits",
@@ -194,43 +200,70 @@ class Settings(BaseModel):
     )
     stragglers: Share = _setting(0.0, "Share of a cohort that takes a random part of its steps.")
 
-    num_server_rounds: int = _setting(20, "Rounds to train. Also named rounds.", ge=1)
-    local_epochs: int = _setting(5, "Passes over a client's data each round.", ge=1)
-    batch_size: int = _setting(32, "Examples in a local step.", ge=1)
-    learning_rate: float = _setting(0.01, "Of the local optimizer.", gt=0)
-    learning_rate_decay: float = _setting(1.0, "Multiplies the rate after each round.", gt=0, le=1)
-    momentum: Momentum = _setting(0.9, "Of local SGD.")
-    weight_decay: float = _setting(0.0, "Of local SGD.", ge=0)
+    num_server_rounds: int = _setting(20, "Rounds to train. Also named rounds.", free=True, ge=1)
+    local_epochs: int = _setting(5, "Passes over a client's data each round.", free=True, ge=1)
+    batch_size: int = _setting(32, "Examples in a local step.", free=True, ge=1)
+    learning_rate: float = _setting(0.01, "Of the local optimizer.", free=True, gt=0)
+    learning_rate_decay: float = _setting(
+        1.0, "Multiplies the rate after each round.", free=True, gt=0, le=1
+    )
+    momentum: Momentum = _setting(0.9, "Of local SGD.", free=True)
+    weight_decay: float = _setting(0.0, "Of local SGD.", free=True, ge=0)
     max_grad_norm: NonNegativeFloat | Auto = _setting(
-        "auto", "Clips the uncorrected gradient; 0 is off. auto is 5, or off for your own Task."
+        "auto",
+        "Clips the uncorrected gradient; 0 is off. auto is 5, or off for your own Task.",
+        free=True,
     )
 
-    evaluate_every: int = _setting(1, "Rounds between evaluations; 0 is the last only.", ge=0)
+    evaluate_every: int = _setting(
+        1, "Rounds between evaluations; 0 is the last only.", free=True, ge=0
+    )
     fraction_evaluate: Share = _setting(0.0, "Share of clients that evaluate on held-out examples.")
     holdout: float = _setting(
         0.2, "Share of its examples that a client holds out for fraction-evaluate.", gt=0, lt=1
     )
-    patience: int = _setting(0, "Stop after this many evaluations without gain; 0 is never.", ge=0)
+    patience: int = _setting(
+        0, "Stop after this many evaluations without gain; 0 is never.", free=True, ge=0
+    )
     tensorboard: bool = _setting(False, "Also write TensorBoard events into the run folder.")
 
-    quorum: Share | Auto = _setting("auto", "Share of a cohort that a round needs, usually 0.5.")
-    round_timeout: float = _setting(0.0, "Seconds that a client may take; 0 is no limit.", ge=0)
-    node_timeout: float = _setting(600.0, "Seconds to wait for nodes.", gt=0)
+    quorum: Share | Auto = _setting(
+        "auto", "Share of a cohort that a round needs, usually 0.5.", free=True
+    )
+    round_timeout: float = _setting(
+        0.0, "Seconds that a client may take; 0 is no limit.", free=True, ge=0
+    )
+    node_timeout: float = _setting(600.0, "Seconds to wait for nodes.", free=True, gt=0)
     debug: bool = _setting(False, "Raise a client's error at once, with its traceback.")
 
-    secure_aggregation: bool = _setting(False, "Mask all updates with Flower's SecAgg+.")
-    secure_range: float = _setting(32.0, "The largest change of a value that can be masked.", gt=0)
-    dp_clip_norm: float = _setting(0.0, "Bounds a client's update, for DP; 0 is off.", ge=0)
+    secure_aggregation: bool = _setting(
+        False, "Mask updates, losses and scores, so that only their sum is seen."
+    )
+    min_examples: int = _setting(
+        10, "The fewest patients that a site describes. A real one has it in its site.toml.", ge=1
+    )
+    secure_range: float = _setting(
+        32.0, "The largest change of a value that can be masked.", free=True, gt=0
+    )
+    dp_level: str = _setting("client", "Whom differential privacy hides: a client, or an example.")
+    dp_clip_norm: float = _setting(
+        0.0, "Bounds a client's update or an example's gradient, for DP; 0 is off.", ge=0
+    )
     dp_noise_multiplier: float = _setting(0.0, "The noise's deviation over dp-clip-norm.", ge=0)
     dp_epsilon: float = _setting(0.0, "A budget for the whole run, in place of a multiplier.", ge=0)
     dp_delta: float = _setting(1e-5, "The delta at which epsilon is given.", gt=0, lt=1)
+    dp_public: Names = _setting(
+        "", "What sites may tell without noise at the example level: examples, columns, classes."
+    )
 
     seed: int = _setting(0, "Decides the partition, initial model, cohorts and batches.", ge=0)
     device: str = _setting("cpu", "A PyTorch device, such as cpu or cuda.")
     threads: int = _setting(
         1, "Threads a client. More speed up large models, but change the rounding.", ge=1, le=1024
     )
-    kernels: bool = _setting(True, "Use compiled kernels on a CPU. They change only the rounding.")
+    kernels: bool = _setting(
+        True, "Use compiled kernels on a CPU. They change only the rounding.", free=True
+    )
     out: str = _setting("", "The run folder, which must be new. Default: a dated one in runs/.")
     resume: str = _setting("", "A run folder to continue.")
 
@@ -268,7 +301,7 @@ class Settings(BaseModel):
         if self.classes and self.label_kind == "number":
             raise ValueError("A label that is a number has no classes. Leave one of them out.")
         cohort = cohort_size(self.fraction_train, self.num_clients)
-        if self.secure_aggregation and not self.private and cohort < 2:
+        if self.secure_aggregation and self.level != "client" and cohort < 2:
             raise ValueError("secure-aggregation needs two or more clients a round.")
         return self
 
@@ -279,6 +312,10 @@ class Settings(BaseModel):
                 "Differential privacy needs dp-clip-norm, and either dp-noise-multiplier or "
                 "dp-epsilon."
             )
+        if self.dp_level == "example" and not self.private:
+            raise ValueError("dp-level needs dp-clip-norm, and dp-noise-multiplier or dp-epsilon.")
+        if odd := set(self.dp_public) - {"examples", "columns", "classes"}:
+            raise ValueError(f"dp-public takes examples, columns and classes, not {odd.pop()!r}.")
         voiding = {
             "fraction-evaluate publishes clients' metrics without noise": self.fraction_evaluate,
             "stragglers makes one client's work depend on the others": self.stragglers,
@@ -297,6 +334,20 @@ class Settings(BaseModel):
     @property
     def private(self) -> bool:
         return self.dp_clip_norm > 0
+
+    @property
+    def level(self) -> str:
+        """Of differential privacy, or empty text without it."""
+        return self.dp_level if self.private else ""
+
+    @property
+    def unprotected(self) -> list[str]:
+        """What a site must tell without noise, though it protects each example."""
+        named = self.classes or self.label_kind == "number"
+        told = (
+            ["examples"] if self.task else ["examples", "columns", *([] if named else ["classes"])]
+        )
+        return told if self.level == "example" else []
 
     @property
     def scaling(self) -> str:
@@ -346,6 +397,9 @@ class Settings(BaseModel):
 
 
 DEFAULTS: dict[str, Any] = {str(f.alias): f.default for f in Settings.model_fields.values()}
+FREE = {
+    str(f.alias) for f in Settings.model_fields.values() if f.json_schema_extra == {"free": True}
+}
 UNDECLARED = {"proximal-mu": 0.01, "quorum": 0.5}  # for "auto", if the algorithm has none
 
 

@@ -1,6 +1,7 @@
 """Checksums of the user's own code, so that a run never goes on with code that has changed."""
 
 import ast
+import hashlib
 import importlib.util
 import inspect
 import os
@@ -13,6 +14,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from fedbloom.settings import CODE, Settings
 
 _INSTALLED = (sysconfig.get_path("stdlib"), f"{Path(__file__).parent}{os.sep}")
 
@@ -33,6 +36,16 @@ def checksums(modules: Iterable[str], things: Iterable[Any]) -> dict[str, int]:
         _add(owner.__qualname__, _in_script(owner), "", texts)
     # Without quotes, which each version of Python chooses in its own way.
     return {f"code of {k}": zlib.crc32(re.sub("[\"']", "", t).encode()) for k, t in texts.items()}
+
+
+def of_settings(settings: Settings) -> dict[str, str]:
+    """Of the modules that a run names and all that they import, by SHA-256. None is imported."""
+    texts: dict[str, str] = {}
+    for reference in (getattr(settings, name) for name in CODE):
+        if ":" in reference:
+            _add_module(reference.partition(":")[0], texts)
+    alike = {name: text.replace('"', "'").encode() for name, text in texts.items()}
+    return {name: hashlib.sha256(text).hexdigest() for name, text in alike.items()}
 
 
 def _add_module(name: str, texts: dict[str, str]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tomli_w
 
-from fedbloom.settings import DEFAULTS, Settings
+from fedbloom.settings import DEFAULTS, FREE, Settings
 
 ROOT = Path(__file__).parents[1]
 
@@ -18,7 +18,8 @@ def derived() -> dict[Path, str]:
     table = "| Setting | Default | Meaning |\n|---|---|---|\n"
     for field in Settings.model_fields.values():
         default = "" if field.default == "" else f"`{str(field.default).lower()}`"
-        table += f"| `{field.alias}` | {default} | {field.description} |\n"
+        name = f"`{field.alias}`{' †' if field.alias in FREE else ''}"
+        table += f"| {name} | {default} | {field.description} |\n"
     header = "[tool.flwr.app.config]\n"
     blocks = {
         ROOT / "pyproject.toml": (re.escape(header) + r"(.+\n)*", header + tomli_w.dumps(DEFAULTS)),

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from samples import site_tables
 
 from fedbloom.cli.main import main
 from fedbloom.engines.guard import guarded
@@ -113,6 +114,18 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def init(cli):
+    """Writes a kit into ./kit."""
+
+    def make(*options, sites=None):
+        command = ["deploy", "init", "kit", "--host", "fl.example.org", "--rounds", 3, *options]
+        status, _, err = cli(*command, "--sites", sites or site_tables())
+        assert (status, err) == (0, "")
+
+    return make
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The noise comes from the operating system, so each bound here is six or more deviations wide."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,10 @@ from torch.utils.data import TensorDataset
 
 from fedbloom import Task, simulate
 from fedbloom.errors import SettingsError
-from fedbloom.privacy import noise
+from fedbloom.privacy import accounting, noise, words
+from fedbloom.privacy.accounting import Steps
+from fedbloom.privacy.masks import Party
+from fedbloom.runs.checkpoint import Checkpoint
 
 DP = {"dp_clip_norm": 1, "dp_noise_multiplier": 1}
 
@@ -71,6 +75,60 @@ def test_whole_updates_are_clipped_and_weighted_equally(masked):
     assert [v.item() for v in result.state_dict.values()] == pytest.approx(expected, abs=1e-7)
 
 
+def test_the_server_sees_only_a_noised_sum_even_if_one_client_is_sampled(monkeypatch):
+    seen, decode = [], words.FixedPoint.decode
+
+    def watched(*args):
+        seen.append((reply := decode(*args)).parts["update"])
+        return reply
+
+    monkeypatch.setattr(words.FixedPoint, "decode", watched)
+    monkeypatch.setattr(noise, "poisson_sample", lambda *_: [2])
+    quick(Still, rounds=1, secure_aggregation=True, dp_clip_norm=0.3, dp_noise_multiplier=2)
+    assert seen[0].std() == pytest.approx(2 * 0.3, rel=0.03)
+
+
+def test_the_server_adds_the_noise_of_a_node_that_drops_out(monkeypatch):
+    masked = Party.masked
+
+    def leaves(party, *args):
+        return np.zeros(0) if party.number == 3 else masked(party, *args)
+
+    monkeypatch.setattr(Party, "masked", leaves)
+    model = quick(Still, rounds=1, secure_aggregation=True, **DP).state_dict["weight"]
+    assert model.std().item() == pytest.approx(1 / 4, rel=0.03)
+
+
+def test_the_accountant_is_the_tight_one():
+    """Rényi's bound needs a multiplier of 1.08 for this budget, and PLD gives 0.58 for that."""
+    assert accounting.multiplier_of_release_0_1(1, 1e-5, 0.01, 100) == pytest.approx(
+        1.08, abs=0.001
+    )
+    assert accounting.epsilon([Steps(0.01, 1.08, 100)], 1e-5) == pytest.approx(0.58, abs=0.005)
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_stored_run_keeps_the_noise_that_it_began_with(released):
+    def stop(event, _):
+        if "row" in event:
+            raise KeyboardInterrupt
+
+    settings = {"task": Still, "num_clients": 4, "rounds": 2, "dp_clip_norm": 1, "dp_epsilon": 2}
+    with pytest.raises(KeyboardInterrupt):
+        followed(stop, **settings, out="run")
+    saved = Checkpoint.load(path := Path("run/checkpoint/state.npz"))
+    saved.server["noise-multiplier"] = np.array(9.0)
+    if released:  # it stored none, and took the multiplier from Rényi's bound
+        del saved.server["noise-multiplier"]
+    saved.save(path)
+    step = simulate(task=Still, resume="run").state_dict["weight"] - torch.tensor(
+        saved.model["weight"]
+    )
+    expected = accounting.multiplier_of_release_0_1(2, 1e-5, 1, 2) if released else 9
+    assert expected > 1.06 * accounting.multiplier_for(2, 1e-5, 1, 2)
+    assert step.std().item() == pytest.approx(expected / 4, rel=0.03)
+
+
 def test_sampling_is_poisson_and_ignores_the_seed():
     def cohorts():
         seen = []
@@ -99,7 +157,7 @@ def test_the_same_seed_gives_other_noise():
     assert noise.uniform(1000).min() > 0
 
 
-def test_epsilon_is_a_valid_and_close_bound_and_carries_over_a_resume():
+def test_epsilon_is_a_valid_and_tight_bound_and_carries_over_a_resume():
     result = quick(Still, rounds=2, dp_clip_norm=1, dp_noise_multiplier=4)
     history = simulate(task=Still, resume=result.folder, rounds=4, progress=False).history
     assert not (result.folder / "partition.png").exists()
@@ -112,7 +170,7 @@ def test_epsilon_is_a_valid_and_close_bound_and_carries_over_a_resume():
             cdf = stats.norm.cdf
             return cdf(mu / 2 - eps / mu) - math.exp(eps) * cdf(-mu / 2 - eps / mu)
 
-        assert delta(row["epsilon"]) <= 1e-5 < delta(row["epsilon"] / 1.15)
+        assert delta(row["epsilon"]) <= 1e-5 < delta(row["epsilon"] / 1.001)
 
 
 def test_a_budget_is_spent_by_the_last_round_and_cannot_be_extended(caplog):

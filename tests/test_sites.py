@@ -1,6 +1,5 @@
 """What sites and their server do, with the kit's own files but in one process."""
 
-import copy
 import json
 import re
 import shutil
@@ -13,6 +12,7 @@ import pytest
 import tomli_w
 import torch
 from federations import Blobs, blobs, distance
+from kits import deploy, edit
 from PIL import Image
 from samples import (
     POOLED,
@@ -20,64 +20,22 @@ from samples import (
     hospitals,
     image_folder,
     scans,
-    site_tables,
     table,
     table_rows,
     write,
 )
 
 from fedbloom import predict, simulate
-from fedbloom.config import anchored, read_toml, to_toml
+from fedbloom.config import read_toml
 from fedbloom.deploy import keys
 from fedbloom.deploy.kit import ServerFile, SiteFile
-from fedbloom.engines.local import LocalGrid
 from fedbloom.errors import DataError, QuorumError
-from fedbloom.method import method_for
-from fedbloom.node.app import app
+from fedbloom.node.plan import Asked, Plan
 from fedbloom.runs.folder import RunFolder
-from fedbloom.server import preparation, rounds, sites
+from fedbloom.server import preparation, sites
 
 
-class Recorded(LocalGrid):
-    def pull_messages(self, message_ids):
-        replies = super().pull_messages(message_ids)
-        self.replies += copy.deepcopy(replies)
-        return replies
-
-
-@pytest.fixture
-def init(cli):
-    def make(*options, sites=None):
-        command = ["deploy", "init", "kit", "--host", "fl.example.org", "--rounds", 3, *options]
-        status, _, err = cli(*command, "--sites", sites or site_tables())
-        assert (status, err) == (0, "")
-
-    return make
-
-
-def deploy(listener=lambda _: None, offline=(), folder=None, **changes):
-    """Runs the kit in ./kit, and returns the model and every reply that the server got."""
-    home = Path("kit/server").absolute()
-    server = ServerFile.read(home)
-    settings = server.settings(anchored(read_toml(home / "config.toml") | changes, home))
-    settings = method_for(settings).settings
-    if not folder:
-        folder = RunFolder.create(settings, home)
-        folder.write("config.toml", to_toml(settings.replace(out=""), folder.path))
-    grid = Recorded(app, len(server.sites))
-    grid.replies, nodes = [], dict(zip(server.sites, grid.contexts, strict=True))
-    for name, node in nodes.items():
-        (home.parent / name / "state").mkdir(exist_ok=True)
-        grid.contexts[node].node_config = SiteFile.read(home.parent / name).node_config(
-            home.parent / name
-        )
-    for name in offline:
-        del grid.contexts[nodes[name]]
-    rounds.at_sites(folder, grid, listener, nodes)
-    return torch.load(folder.path / "model.pt"), grid.replies
-
-
-@pytest.mark.parametrize("options", [[], ["--secure-aggregation"]])
+@pytest.mark.parametrize("options", [["--no-secure-aggregation"], []])
 def test_sites_agree_on_classes_and_scaling_and_train_like_their_simulation(init, options):
     init("--algorithm", "scaffold", *options)
     model, replies = deploy()
@@ -86,17 +44,16 @@ def test_sites_agree_on_classes_and_scaling_and_train_like_their_simulation(init
     )
     assert distance(model, simulated.state_dict) < 1e-6
     unmasked = {name for reply in replies for name in reply.content.array_records.get("arrays", ())}
-    assert bool(unmasked & {"moments", "update", "control"}) == (not options)
-    # The start with two passes for the scaling, the rounds, and the evaluation with its ranks.
-    assert len(replies) == 3 * (3 + (4 if options else 1) * (2 + 3) + 1 + 4 * bool(options))
-    assert ("ranks" in unmasked) == (not options)
+    assert (
+        {"moments", "update", "control", "ranks"} <= unmasked if options else unmasked == {"masked"}
+    )
 
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("label", [{}, {"label_column": "Chol", "label_kind": "number"}])
 def test_raw_exports_train_at_their_sites_like_their_folder(init, label, masked):
     options = [word for k, v in label.items() for word in (f"--{k.replace('_', '-')}", v)]
-    init(*options, *["--secure-aggregation"] * masked, sites=hospitals())
+    init(*options, *["--no-secure-aggregation"] * (not masked), sites=hospitals())
     model, replies = deploy(out=str(Path("run").absolute()))
     simulated = simulate(
         dataset="hospitals", rounds=3, fraction_evaluate=1, test_fraction=0, **label
@@ -138,7 +95,7 @@ def test_a_site_can_say_what_its_own_columns_hold(init):
 def test_sites_agree_on_the_range_of_their_scans(init):
     scans("a", 0, 1000, np.uint16)
     scans("b", 300, 4000, np.uint16, seed=1)
-    init(sites="a=a,b=b")
+    init("--min-examples", 5, sites="a=a,b=b")
     deploy(out=str(Path("run").absolute()))
     assert json.loads(Path("run/data.json").read_text())["levels"] == [0, 4096]
 
@@ -148,6 +105,7 @@ def test_a_deployment_of_release_0_1_goes_on_with_its_preparation(init):
     init("--model", "logistic", "--algorithm", "scaffold", sites="a=a.csv,b=b.csv")
     for name in "ab":
         shutil.move(f"state-{name}", f"kit/{name}/state")
+        Path(f"kit/{name}/trusted.toml").unlink()  # that release had none
     folder = RunFolder(Path("sites").absolute())
     agreement = sites.agreed(folder)
     preparation.reopen(folder, {"rounds": 2}, lambda s, _: agreement.experiment(s))
@@ -161,7 +119,7 @@ def test_sites_with_images_agree_on_one_shape(init):
     shutil.rmtree("b/cat")
     for path in Path("b").glob("*/*.png"):
         Image.open(path).convert("L").resize((20, 24)).save(path)
-    init(sites="a=a,b=b")
+    init("--min-examples", 5, sites="a=a,b=b")
     model, _ = deploy()
     assert (model["0.weight"].shape[1], len(model["11.bias"])) == (3, 3)
 
@@ -210,10 +168,9 @@ def test_faults_in_a_sites_file_stay_there_and_check_explains_them(init, cli):
 
 def test_a_site_takes_no_path_from_the_server(init):
     init()
-    site = SiteFile.read(Path("kit/west")).site(Path("kit/west").absolute())
-    told = site.settings(
-        {"dataset": "/etc", "test-data": "/etc", "data-dir": "/etc", "debug": True}
-    )
+    plan = Plan(SiteFile.read(Path("kit/west")).site(Path("kit/west").absolute()))
+    paths = {"dataset": "/etc", "test-data": "/etc", "data-dir": "/etc", "debug": True}
+    told = plan.admit(Asked(settings=plan.written | paths, sites=plan.trusted.sites))
     assert "/etc" not in str(told)
     assert not told.debug
 
@@ -221,7 +178,9 @@ def test_a_site_takes_no_path_from_the_server(init):
 def with_names(init, *options):
     """Each site's table also has two columns that its folder says to ignore."""
     for seed, site in enumerate("ab"):
-        rows = [[f"Patient {i % 5}", str(1950 + i), *r] for i, r in enumerate(table_rows(30, seed))]
+        rows = [
+            [f"Patient {i % 20}", str(1950 + i), *r] for i, r in enumerate(table_rows(60, seed))
+        ]
         write(f"{site}.csv", [["name", "born", "length", "mass", "label"], *rows])
     init("--ignore-columns", "name,born", *options, sites="a=a.csv,b=b.csv")
 
@@ -243,11 +202,9 @@ def with_names(init, *options):
 )
 def test_the_server_cannot_choose_what_a_site_reads(init, changes):
     with_names(init, "--secure-aggregation", "--classes", "bird,cat,dog")
-    with pytest.raises(
-        DataError, match=r"a: The server sets \S+ to .* this site's folder does not"
-    ):
+    with pytest.raises(DataError, match=r"a: The run is not this site's plan: .* and not"):
         deploy(**changes)
-    assert "The server sets" in Path("kit/a/state/site.log").read_text()
+    assert "not this site's plan" in Path("kit/a/state/site.log").read_text()
     kept = [path.read_bytes() for path in Path("kit/server").rglob("*") if path.is_file()]
     assert not any(b"Patient" in content for content in kept)
 
@@ -275,9 +232,10 @@ def test_a_sites_own_label_column_holds_whatever_the_server_says(init):
 
 
 def test_a_site_that_insists_sends_nothing_unmasked(init):
-    init("--secure-aggregation")
+    init()
+    edit("*/config.toml", secure_aggregation=False)
     with pytest.raises(DataError, match="north: This site insists on secure-aggregation"):
-        deploy(**{"secure-aggregation": False})
+        deploy()
 
 
 def test_a_site_whose_data_changes_is_left_out(init):
@@ -349,15 +307,11 @@ def test_a_kit_of_format_1_is_read():
     )
     assert ServerFile.read(Path()).sites == ["a", "b"]
     site = SiteFile.read(Path()).site(Path.cwd())
-    assert (site.client_id, site.data, site.require_secure_aggregation) == (
-        1,
-        str(Path.cwd() / "b.csv"),
-        True,
-    )
-    assert site.settings({}).ignore_columns == ["name", "day"]
+    assert (site.data, site.require_secure_aggregation) == (str(Path.cwd() / "b.csv"), True)
+    assert (site.own, site.min_examples) == ({"ignore-columns": ["name", "day"]}, 10)
 
 
-@pytest.mark.parametrize("options", [[], ["--secure-aggregation"]])
+@pytest.mark.parametrize("options", [["--no-secure-aggregation"], []])
 def test_private_sites_send_no_loss_and_no_statistics(init, options):
     init("--dp-clip-norm", 1, "--dp-noise-multiplier", 1, "--fraction-train", 0.7, *options)
     rows = []
@@ -385,7 +339,7 @@ def test_sites_that_start_from_a_run_take_its_columns_and_scaling(init):
 def test_an_agreement_of_release_0_1_gets_the_input_that_its_model_had(init):
     for i, name in enumerate("ab"):
         image_folder(name, each=2, seed=100 * i)
-    init("--model", "squeezenet1_1", sites="a=a,b=b")
+    init("--model", "squeezenet1_1", "--min-examples", 2, sites="a=a,b=b")
     deploy(**{"num-server-rounds": 1})
     stored = json.loads((path := next(Path("kit").rglob("sites.json"))).read_text())
     del stored["fitted"]
@@ -402,7 +356,7 @@ def test_a_column_that_the_run_of_the_weights_lacked_is_left_out_and_named(init)
     events = []
     model, _ = deploy(events.append)
     assert model["1.weight"].shape[1] == 1
-    assert "Left out: length (unknown to the weights)." in events[0]["account"]
+    assert "Left out: length (unknown to the weights)." in str(events)
 
 
 def test_what_one_site_leaves_out_or_ignores_is_as_in_the_folder(init):

@@ -50,7 +50,7 @@ def test_one_class_has_no_auroc():
 @pytest.mark.parametrize("label", [{}, {"label_column": "Pain"}, CHOLESTEROL])
 def test_central_and_federated_metrics_are_those_of_the_pooled_predictions(label, masked):
     hospitals()
-    settings = {"fraction_evaluate": 1, "secure_aggregation": masked, **label}
+    settings = {"fraction_evaluate": 1, "secure_aggregation": masked, "min_examples": 1, **label}
     run = quick(None, dataset="hospitals", num_clients=None, **settings)
     found, data = predict(run.folder, "hospitals"), load("hospitals", **settings).data
     held = np.concatenate(

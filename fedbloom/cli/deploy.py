@@ -11,6 +11,10 @@ from fedbloom.errors import SettingsError
 from fedbloom.settings import NOT_AT_SITES
 
 _say = partial(print, flush=True)
+_CHANGED = (
+    "That holds from the server's next start, for a new run. Under secure aggregation, a site "
+    "whose folder has been handed over refuses that run until it approves it."
+)
 
 
 def add_to(parent: options.Commands) -> None:
@@ -30,8 +34,22 @@ def add_to(parent: options.Commands) -> None:
         "--own-keys", default="", metavar="A,B", help="Sites that make their own key."
     )
     init.add_argument("--config", type=Path, metavar="FILE", help="A TOML file of settings.")
+    text = "Add a site to a kit, and write its folder."
+    more = add("add", _add, text, "NAME[=DATA] [options]")
+    more.add_argument("site", metavar="NAME[=DATA]")
+    more.add_argument("--own-key", action="store_true", help="The site makes its own key.")
+    for parser in (init, more):
+        parser.add_argument(
+            "--dp-budget",
+            type=float,
+            metavar="X",
+            help="A site's epsilon over all runs. [dp-epsilon]",
+        )
+    add("remove", _remove, "Take a site out of a kit.", "NAME").add_argument("site", metavar="NAME")
+    add("status", _status, "On the server: who is online, and how far the run is.")
+    add("approve", _approve, "At a site: accept the run that it refused last.")
     add("key", _key, "Make a site's key, in its folder.")
-    add("check", _check, "Test a site's data, versions and connection.")
+    add("check", _check, "Test a site's plan, data, versions and connection.")
     start = add("start", _start, "Start the server or a site, by its folder.", "[settings]")
     rehearse = add("rehearse", _rehearse, "Run a whole kit on this machine.", "[settings]")
     for parser in (init, start, rehearse):
@@ -41,13 +59,61 @@ def add_to(parent: options.Commands) -> None:
 def _init(args: argparse.Namespace) -> None:
     from fedbloom.deploy import kit
 
-    pairs = [item.partition("=") for item in options.items(args.sites)]
-    sites = {name: data and str(Path(data).expanduser().absolute()) for name, _, data in pairs}
+    sites = dict(pairs := [*map(_site, options.items(args.sites))])
     if len(sites) < len(pairs):
         raise SettingsError("--sites names a site twice.")
     own_keys = options.items(args.own_keys)
-    kit.init(args.folder, args.host, args.port, sites, own_keys, options.given(args))
+    kit.init(
+        args.folder, args.host, args.port, sites, own_keys, options.given(args), args.dp_budget
+    )
     _say(f"Wrote {args.folder}. Give each site its own folder; each has a README.txt.")
+
+
+def _site(text: str) -> tuple[str, str]:
+    name, _, data = text.partition("=")
+    return name, data and str(Path(data).expanduser().absolute())
+
+
+def _server(folder: Path) -> Path:
+    """The kit's folder will do for the server's."""
+    return folder if (folder / "server.toml").exists() else folder / "server"
+
+
+def _add(args: argparse.Namespace) -> None:
+    from fedbloom.deploy import members
+
+    folder = members.add(_server(args.folder), *_site(args.site), args.own_key, args.dp_budget)
+    _say(f"Wrote {folder}. {_CHANGED}")
+
+
+def _remove(args: argparse.Namespace) -> None:
+    from fedbloom.deploy import members
+
+    members.remove(_server(args.folder), args.site)
+    _say(f"{args.site} is no longer among the sites. {_CHANGED}")
+
+
+def _status(args: argparse.Namespace) -> None:
+    from fedbloom.deploy import status
+
+    _say("\n".join(status.lines(_server(args.folder))))
+
+
+def _approve(args: argparse.Namespace) -> None:
+    from fedbloom.deploy.kit import SiteFile
+    from fedbloom.node.plan import Plan
+
+    sys.path.append(str(args.folder))  # for the kit's own modules
+    plan = Plan(SiteFile.read(args.folder).site(args.folder))
+    asked = plan.waiting()
+    _say("\n  ".join(["In the run that was refused:", *plan.differences(asked)]))
+    if sys.stdin.isatty() and input("Make that the plan? [y/N] ").strip().lower() not in (
+        "y",
+        "yes",
+    ):
+        raise SettingsError("Nothing was approved.")
+    plan.approve(asked)
+    _say("That is the plan now. Have the server start the run again.")
 
 
 def _key(args: argparse.Namespace) -> None:
@@ -60,9 +126,9 @@ def _key(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    from fedbloom.deploy import supernode
+    from fedbloom.deploy import checks
 
-    if not supernode.check(args.folder, _say):
+    if not checks.run(args.folder, _say):
         sys.exit(1)
 
 

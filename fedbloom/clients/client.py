@@ -73,14 +73,23 @@ class TorchClient(NumPyClient):
     ) -> tuple[LocalTraining[FitReply], int, float]:
         """The finished training, the number of examples, and their mean loss."""
         optimizers = self._optimizers(config)
-        stream = self._batches(int(config.get("local-epochs", self.local_epochs)))
         objective, sent = self._objective(), (parameters, config)
         own = self.augment or self.collate or isinstance(self.train_data, DataLoader)
         bound, watchful = self.max_grad_norm, bool(own) or not objective.stock
         with LocalTraining[FitReply](self.model, optimizers, sent, self.context, rule) as training:
             shortcut = Shortcut(objective, optimizers, training.follower, bound, watchful)
-            loss = loop.train(objective, optimizers, stream, bound, shortcut)
+            loss = self._train(objective, optimizers, config, shortcut)
         return training, batches.count(self.train_data) if training.steps else 0, loss
+
+    def _train(
+        self,
+        objective: Objective,
+        optimizers: list[torch.optim.Optimizer],
+        config: Config,
+        shortcut: Shortcut,
+    ) -> float:
+        stream = self._batches(int(config.get("local-epochs", self.local_epochs)))
+        return loop.train(objective, optimizers, stream, self.max_grad_norm, shortcut)
 
     def evaluate(self, parameters: list[Vector], config: Config) -> tuple[float, int, Config]:
         if self.test_data is None:

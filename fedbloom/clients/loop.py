@@ -55,7 +55,7 @@ def train(
             loss = objective.loss(objective.output(objective.inputs(inputs, targets)), targets)
             loss.backward()
         if max_grad_norm:
-            _clip([p.grad for p in parameters if p.grad is not None], max_grad_norm)
+            clip([p.grad for p in parameters if p.grad is not None], max_grad_norm)
         for optimizer in optimizers:
             optimizer.step()
         if size:  # a Poisson sample may be empty
@@ -78,7 +78,7 @@ def _lone_example(norms: list[nn.Module]) -> Iterator[None]:
         yield
 
 
-def _clip(gradients: list[Tensor], bound: float) -> None:
+def clip(gradients: list[Tensor], bound: float) -> None:
     # `clip_grad_norm_` costs as much as a small model's step, and scales even when within bounds.
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     norm = math.hypot(*torch.stack(torch._foreach_norm(dense)).tolist())

@@ -11,7 +11,7 @@ from fedbloom.core.wire import Vector
 from fedbloom.data import holdings
 from fedbloom.data.examples import Data
 from fedbloom.data.groups import Groups
-from fedbloom.data.holdings import Holdings
+from fedbloom.data.holdings import Findings, Holdings
 from fedbloom.data.identifiers import COUNTER, RARE
 from fedbloom.data.listing import Listing
 from fedbloom.data.schema import Schema
@@ -49,8 +49,8 @@ def of_holdings(
     return lines
 
 
-def of_site(told: Holdings) -> str:
-    lines = [f"{told.count:,} examples"]
+def of_site(told: Holdings, found: Findings) -> str:
+    lines = [f"{found.count:,} examples"]
     if told.classes:
         lines[0] += f" of the classes {', '.join(told.classes)}"
     if told.shape:
@@ -58,6 +58,16 @@ def of_site(told: Holdings) -> str:
     if forms := {name: form for name, form in told.features.items() if form.kind != "empty"}:
         lines.append(_features(Schema(classes=(), shape=()).with_features(forms)))
     lines += _left_out(told.left_out) + notes(f"it has no column {name!r}" for name in told.absent)
+    if found.patients < found.count - found.held:
+        lines.append(f"Those that it trains on are of {found.patients:,} patients.")
+    if told.withheld:
+        lines += notes(
+            [f"it withholds {told.withheld} class(es) that fewer than min-examples have"]
+        )
+    if found.held and not found.scored:
+        lines += notes(
+            [f"it holds out {found.held}, fewer than min-examples, so it sends no scores"]
+        )
     return "\n     ".join(lines)
 
 

@@ -70,7 +70,7 @@ def _forms(draft: Schema, found: Sequence[Findings], settings: Settings) -> dict
     gaps: set[str] = set()
     for site in found:
         for name, found_there in site.categories.items():
-            counts.get(name, Counter()).update(found_there)
+            counts.get(name, Counter()).update(found_there)  # by how many sites name each
         gaps.update(site.gaps)
     if settings.private and (unlisted := [n for n in counts if not draft.form(n).categories]):
         raise SettingsError(

@@ -38,11 +38,19 @@ class Links:
     settings: Settings
 
     def among(self, rows: Vector) -> Groups:
-        numbers = _copies(self.values, rows, self.images)
+        return self._by_identifiers(_copies(self.values, rows, self.images), rows, clients=False)
+
+    def patients(self, rows: Vector) -> Vector:
+        """By the identifiers alone, even if that makes one patient of a whole client."""
+        return self._by_identifiers(np.arange(len(rows)), rows, clients=True).numbers
+
+    def _by_identifiers(self, numbers: Vector, rows: Vector, clients: bool) -> Groups:
         copies, by = len(rows) - int(numbers.max(initial=-1)) - 1, list[str]()
         for name, sure in self._candidates():
             own = _linked(self.identifiers[name], rows)
-            if own.max(initial=-1) + 1 == len(rows) or self._names_clients(name, own, rows):
+            if own.max(initial=-1) + 1 == len(rows):
+                continue
+            if not (clients and sure) and self._names_clients(name, own, rows):
                 continue
             merged = _merged(numbers, own)
             # What so many rows share is a code, such as a ward's, and nobody's own.

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
 from fedbloom.data import columns, declared, labels
 from fedbloom.data.listing import Images, Listing, Reading
@@ -13,19 +13,24 @@ from fedbloom.settings import Settings
 
 
 class Findings(BaseModel):
-    """Once the features are agreed. Of training rows alone, and none under differential privacy."""
+    """Once the features are agreed."""
 
-    held: NonNegativeInt = 0  # rows that are held out, for evaluation
-    categories: dict[str, dict[str, NonNegativeInt]] = {}  # by column, the rows of common ones
+    count: NonNegativeInt = 0  # of examples
+    held: NonNegativeInt = 0  # of those, for evaluation
+    scored: bool = False  # whether these are enough to send their scores
+    patients: NonNegativeInt = 0  # that it trains on
+    # Of training rows alone, and none of it under differential privacy:
+    categories: dict[str, tuple[str, ...]] = {}  # by column, the common ones
     gaps: tuple[str, ...] = ()  # the columns that have some
     levels: tuple[float, ...] = ()  # the darkest and the brightest, roughly, in deep images
 
 
 class Holdings(BaseModel):
-    count: NonNegativeInt
+    count: NonNegativeInt = 0
     label: str = ""  # its column
     label_kind: labels.Kind = "class"
     classes: tuple[str, ...] = ()  # only if the settings list none
+    withheld: int = Field(default=0, exclude=True)  # how many more it has, which it does not tell
     shape: tuple[int, ...] = ()  # of its images
     features: dict[str, Feature] = {}
     left_out: dict[str, str] = {}  # columns, each with the reason
@@ -122,9 +127,19 @@ def _classes(sites: Mapping[str, Holdings], settings: Settings) -> tuple[str, ..
         )
     told = {name: site.classes for name, site in sites.items()}
     classes = tuple(map(labels.clean, settings.classes)) or labels.common_classes(told)
+    if len(classes) < 2 and len(sites) == 1:
+        raise DataError(
+            f"{next(iter(sites))} has only the class {classes[0]!r}; it needs two or more."
+        )
+    return checked(classes)
+
+
+def checked(classes: tuple[str, ...]) -> tuple[str, ...]:
     if len(classes) < 2:
-        have = f"{next(iter(sites))} has" if len(sites) == 1 else "The sites have"
-        raise DataError(f"{have} only the class {classes[0]!r}; there must be two or more.")
+        raise DataError(
+            f"The sites name only the classes {list(classes)}, and there must be two or more. A "
+            "site withholds one that fewer than min-examples patients have: list all in classes."
+        )
     return classes
 
 

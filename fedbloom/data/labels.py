@@ -89,6 +89,7 @@ def classes_of(listing: Listing, problems: Problems) -> tuple[str, ...]:
 
 def common_classes(sites: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
     """Of several sites or files, which must write their labels alike."""
+    sites = {site: names for site, names in sites.items() if names}
     numeric = {s: all(map(_NUMBER.fullmatch, names)) for s, names in sites.items()}
     worded = [s for s, names in sites.items() if not any(map(_NUMBER.fullmatch, names))]
     spellings: dict[str | float, tuple[str, str]] = {}
@@ -121,7 +122,7 @@ def owners_of(listing: Listing, problems: Problems) -> tuple[tuple[str, ...], Ve
     empty = owners.codes == (owners.codes[first[""]] if "" in first else -1)
     for row in np.flatnonzero(empty).tolist():
         problems.add(listing.places[row], "the client is empty.")
-    return (names := ordered(first)), _positions(owners, names)
+    return (names := ordered(first)), positions(owners, names)
 
 
 def _check_zeros(first: Mapping[str, int], places: Sequence[str], problems: Problems) -> None:
@@ -133,7 +134,7 @@ def _check_zeros(first: Mapping[str, int], places: Sequence[str], problems: Prob
             problems.add(places[first[name]], f"{name!r} may be {other!r} or not. {advice}")
 
 
-def _positions(texts: Texts, names: Sequence[str]) -> Vector:
+def positions(texts: Texts, names: Sequence[str]) -> Vector:
     index = {value_of(name): i for i, name in enumerate(names)} | {
         n: i for i, n in enumerate(names)
     }
@@ -148,7 +149,7 @@ def numbered(listing: Listing, classes: Sequence[str], lacks: str, problems: Pro
             raise DataError(f"The labels of {listing.source} must be numbers, like the others.")
         return listing.numbers
     assert listing.labels is not None
-    found = _positions(labels := listing.labels.mapped(clean), classes)
+    found = positions(labels := listing.labels.mapped(clean), classes)
     for row in np.flatnonzero(found < 0).tolist():
         problems.add(listing.places[row], f"the label {labels[row][:60]!r} {lacks}.")
     return found

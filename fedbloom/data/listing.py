@@ -61,6 +61,10 @@ class Texts:
     def __getitem__(self, row: int) -> str:
         return self.values[int(self.codes[row])]
 
+    def take(self, rows: Vector) -> "Texts":
+        present, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Texts([self.values[code] for code in present.tolist()], codes)
+
     def tolist(self) -> list[str]:
         return [self.values[code] for code in self.codes.tolist()]
 
@@ -91,6 +95,10 @@ class Column:
         units = {self.form.unit, form.unit}
         alike = len(units) == 1 or ("" in units and "%" not in units)
         return alike and (self.form.kind == "date") == (form.kind == "date")
+
+    def take(self, rows: Vector) -> "Column":
+        numbers = None if self.numbers is None else self.numbers[rows]
+        return Column(self.form, numbers, self.texts and self.texts.take(rows))
 
     def as_texts(self) -> Texts:
         if self.texts or self.numbers is None:
@@ -134,6 +142,18 @@ class Listing:
     @property
     def columns(self) -> Mapping[str, Column]:
         return {} if isinstance(self.inputs, Images) else self.inputs
+
+    def take(self, rows: Vector) -> "Listing":
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        return replace(
+            self,
+            places=Lazy(len(rows), lambda i: self.places[int(rows[i])]),
+            labels=self.labels and self.labels.take(rows),
+            inputs=self.inputs.take(rows) if isinstance(self.inputs, Images) else columns,
+            numbers=None if self.numbers is None else self.numbers[rows],
+            owners=self.owners and self.owners.take(rows),
+            identifiers={name: texts.take(rows) for name, texts in self.identifiers.items()},
+        )
 
     def agreeing(self, schema: Schema) -> "Listing":
         """Without the features that another file or site leaves out, and with its identifiers."""

@@ -2,16 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from fedbloom.core.wire import Vector
-from fedbloom.data import account, cache, fitting, labels, leaks, partitions, readers, splits
+from fedbloom.data import (
+    account,
+    cache,
+    fitting,
+    labels,
+    leaks,
+    partitions,
+    readers,
+    splits,
+    withholding,
+)
 from fedbloom.data.examples import Data, Split
 from fedbloom.data.groups import Groups, in_order
-from fedbloom.data.holdings import Holdings, agree
+from fedbloom.data.holdings import Holdings, agree, checked
 from fedbloom.data.listing import Listing, Reading, Texts, joined
 from fedbloom.data.problems import Problems
 from fedbloom.data.records import Records
@@ -28,6 +37,7 @@ class _Files:
     owners: Vector | None  # each row's client, where the data names them
     test: Records | None
     remarks: list[str]
+    by_site: bool  # whether its clients could be real sites, and so withhold what those would
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class _Dealt:
     for_test: Vector  # a mask, over the records in their order
     members: Sequence[Vector]  # among the others
     splits: Sequence[Split]
-    trained: Vector  # the rows that are neither tested on nor held out
+    rows: list[Vector]  # of each client's members
 
 
 def load(
@@ -55,11 +65,8 @@ def load(
         settings = settings.replace(partition="natural")
     sites = files.owners if settings.partition == "natural" else None
     train, test, dealt = files.train, files.test, _deal(files, sites, settings)
-    if not (schema := stored):
-        rows = dealt.trained
-        found = [train.findings(rows, None if sites is None else sites[rows], files.draft)]
-        measure = partial(train.moments, rows)
-        schema = for_model(fitting.fitted(files.draft, found, measure, settings, earlier))
+    patients = _patients(files, dealt, settings)
+    schema = stored or for_model(_fitted(files, dealt, patients, earlier))
     schema = schema.but(clients=files.draft.clients)
 
     examples, remarks = train.examples(schema), files.remarks
@@ -68,7 +75,15 @@ def load(
         known, said = leaks.in_test(train, test)
         testing, remarks = testing.take(~known[test.order]), remarks + said
     train.how.problems.stop()
-    data = Data(schema, examples.take(~dealt.for_test), testing, dealt.members, dealt.splits)
+    data = Data(
+        schema, examples.take(~dealt.for_test), testing, dealt.members, dealt.splits, patients
+    )
+    if files.by_site and dealt.splits:
+        held = [
+            withholding.count(own[out])
+            for own, (_, out) in zip(patients, dealt.splits, strict=True)
+        ]
+        data = replace(data, scored=np.array(held) >= settings.min_examples)
     lines = account.of_holdings(files.told, schema, files.draft, settings, train.labels)
     lines += account.of_split(data, dealt.groups) + account.notes(remarks)
     return replace(data, account=lines), settings
@@ -84,11 +99,23 @@ def _read(settings: Settings, size: cache.Size, stored: Schema | None) -> _Files
     except DataError:
         how.problems.stop()  # they come first, and may be the cause
         raise
-    draft = draft.but(classes=stored.classes) if stored else draft
     if len(parts) > 1 and not settings.client_column:
         parts = {n: replace(part, owners=Texts.same(n, len(part))) for n, part in parts.items()}
     listing = joined(list(parts.values()), draft)
     clients, owners = labels.owners_of(listing, how.problems)
+    sites = _sites(listing, owners, how) if draft.label_column else []  # only tables have one
+    remarks = list(source.remarks)
+    if sites and draft.classes and not settings.classes:
+        named = withholding.named_classes(listing, sites, settings)
+        if rare := [name for name in draft.classes if labels.value_of(name) not in named]:
+            draft = draft.but(classes=checked(tuple(c for c in draft.classes if c not in rare)))
+            listing = withholding.of_classes(listing, draft.classes)
+            clients, owners = labels.owners_of(listing, how.problems)
+            remarks.append(
+                f"left out the classes {rare[:8]}, as sites would: at none do min-examples "
+                "patients have one. To keep them, list all in classes"
+            )
+    draft = draft.but(classes=stored.classes) if stored else draft
     train = Records.of(listing, draft.classes, "is not among classes", size, how)
     if train.images:
         size = cache.Size(shape := train.images.pixels.shape[1:], framing=size.framing)
@@ -99,8 +126,20 @@ def _read(settings: Settings, size: cache.Size, stored: Schema | None) -> _Files
         lacks = "is not in the training data"
         test = Records.of(joined(tests, draft.without_empty()), draft.classes, lacks, size, how)
     how.problems.stop()
-    remarks = [*source.remarks, *account.of_parts(list(parts.values()), tests, draft)]
-    return _Files(told, draft.but(clients=clients), train, owners, test, remarks)
+    remarks += account.of_parts(list(parts.values()), tests, draft)
+    return _Files(told, draft.but(clients=clients), train, owners, test, remarks, bool(sites))
+
+
+def _sites(listing: Listing, owners: Vector | None, how: Reading) -> list[Vector]:
+    """Each client's rows, if the data names a few clients that each could be a real site."""
+    s = how.settings
+    if owners is None or how.old or s.partition not in ("auto", "natural"):
+        return []
+    if (clients := int(owners.max()) + 1) > withholding.MOST_SITES:
+        return []
+    sites = partitions.members(owners, clients)
+    sizes = (withholding.count(withholding.patients(listing, rows, s)) for rows in sites)
+    return sites if min(sizes) >= s.min_examples else []
 
 
 def _test_listings(source: readers.Source, how: Reading) -> list[Listing]:
@@ -137,14 +176,32 @@ def _deal(files: _Files, sites: Vector | None, settings: Settings) -> _Dealt:
     else:
         members = partitions.members(sites[rows], len(files.draft.clients))
 
-    held_out, trained = list[Split](), np.zeros(len(rows), bool)
-    for client, own in enumerate(members):
-        if not settings.fraction_evaluate:
-            trained[own] = True
-            continue
+    held_out = list[Split]()
+    for client, own in enumerate(members if settings.fraction_evaluate else ()):
         if sites is None or train.how.old:
             held_out.append(splits.at_client(in_order(numbers[own]), client, settings))
         else:  # it finds its own groups, as a site would
             held_out.append(splits.at_site(links, rows[own], client))
-        trained[own[held_out[-1][0]]] = True
-    return _Dealt(groups, for_test, members, held_out, rows[trained])
+    return _Dealt(groups, for_test, members, held_out, [rows[own] for own in members])
+
+
+def _patients(files: _Files, dealt: _Dealt, settings: Settings) -> list[Vector]:
+    if not (files.by_site or settings.level == "example"):
+        return []
+    return [withholding.patients(files.train.listing, rows, settings) for rows in dealt.rows]
+
+
+def _fitted(files: _Files, dealt: _Dealt, patients: list[Vector], earlier: Schema | None) -> Schema:
+    """To the rows that are neither tested on nor held out: site by site, or all as one."""
+    train = files.train
+    kept = [own for own, _ in dealt.splits] or [np.arange(len(own)) for own in dealt.rows]
+    rows = [own[chosen] for own, chosen in zip(dealt.rows, kept, strict=True)]
+    parts: list[tuple[Vector, Vector | None]] = [(np.unique(np.concatenate(rows)), None)]
+    if files.by_site:
+        parts = [(own, whose[k]) for own, whose, k in zip(rows, patients, kept, strict=True)]
+
+    def moments(names: Sequence[str], windows: Vector) -> Vector:
+        return np.asarray(sum(train.moments(*part, names, windows) for part in parts))
+
+    found = [train.findings(*part, files.draft) for part in parts]
+    return fitting.fitted(files.draft, found, moments, train.how.settings, earlier)

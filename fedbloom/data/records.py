@@ -7,14 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from fedbloom.core.wire import Vector
-from fedbloom.data import cache, features, fitting, labels, scaling
+from fedbloom.data import cache, features, fitting, labels, scaling, withholding
 from fedbloom.data.examples import Examples, checksum
 from fedbloom.data.groups import Links
 from fedbloom.data.holdings import Findings
 from fedbloom.data.listing import Images, Listing, Reading
 from fedbloom.data.schema import Schema
-
-LEAST_AT_A_SITE = 10  # rows that hold a category, for its name to leave the site
 
 
 @dataclass(frozen=True)
@@ -56,31 +54,41 @@ class Records:
         ids = self.listing.identifiers
         return Links(ids, self.values, bool(self.images), owners, self.how.settings)
 
-    def findings(self, rows: Vector, sites: Vector | None, draft: Schema) -> Findings:
-        """Of these rows. If they are at `sites`, one for each, a category is counted at each."""
+    def findings(self, rows: Vector, whose: Vector | None, draft: Schema) -> Findings:
+        """Of these rows. If they are a site's, `whose` gives each one's patient."""
         if self.how.settings.private:
             return Findings()
         if self.images:
             known = (extremes := self.images.extremes[rows])[~np.isnan(extremes)]
             return Findings(levels=fitting.rounded(known.min(), known.max()) if len(known) else ())
+        # Anywhere else, it is only that a category of one row teaches nothing.
+        least = 2 if whose is None else self.how.settings.min_examples
+        whose = np.arange(len(rows)) if whose is None else whose
         categories, gaps = {}, []
         for name, column in self.listing.columns.items():
-            missing = column.numbers is not None and bool(np.isnan(column.numbers[rows]).any())
-            form = draft.form(name)
-            if form.kind == "category" and (texts := column.texts):
-                counts = dict(zip(texts.values, _common(texts.codes[rows], sites), strict=False))
-                categories[name] = {text: n for text, n in counts.items() if text and n}
-                if form.categories:  # they are listed
-                    del categories[name]
-                missing |= "" in texts.values and texts.values.index("") in texts.codes[rows]
-            gaps += [name] * bool(missing)
+            form, texts = draft.form(name), column.texts
+            if form.kind == "category" and texts:
+                missing = "" in texts.values and texts.values.index("") in texts.codes[rows]
+                if not form.categories:
+                    categories[name] = fitting.commonest(
+                        withholding.common(texts, rows, whose, least)
+                    )
+            else:
+                missing = column.numbers is not None and bool(np.isnan(column.numbers[rows]).any())
+            if missing:
+                gaps.append(name)
         return Findings(categories=categories, gaps=tuple(gaps))
 
-    def moments(self, rows: Vector, names: Sequence[str], windows: Vector) -> Vector:
-        """As `fitting.Moments`."""
+    def moments(
+        self, rows: Vector, whose: Vector | None, names: Sequence[str], windows: Vector
+    ) -> Vector:
+        """As `fitting.Moments`. A site gives zeros in place of sums over too few patients."""
         found = [self.listing.columns[name].numbers for name in names] + [self.labels]
         chosen = (values[rows] for values in found[: len(windows)] if values is not None)
-        return scaling.moments(chosen, windows)
+        least = self.how.settings.min_examples
+        if whose is None:
+            return scaling.moments(chosen, windows)
+        return scaling.moments(chosen, windows, lambda near: _at_least(whose[near], least))
 
     def examples(self, schema: Schema) -> Examples:
         """In their `order`."""
@@ -112,11 +120,5 @@ def _decoded(listing: Listing, size: cache.Size, how: Reading) -> cache.Decoded 
     return cache.decoded(listing, size, folder, how.problems)
 
 
-def _common(codes: Vector, sites: Vector | None) -> list[int]:
-    """How many rows hold each category, where enough do. One that occurs once teaches nothing."""
-    if sites is None:
-        return [count * (count > 1) for count in np.bincount(codes).tolist()]
-    kinds = codes.max(initial=0) + 1
-    pairs, counts = np.unique(sites * kinds + codes, return_counts=True)
-    totals = np.bincount(pairs % kinds, counts * (counts >= LEAST_AT_A_SITE))
-    return [int(total) for total in totals]
+def _at_least(whose: Vector, least: int) -> bool:
+    return withholding.count(whose[: 100 * least]) >= least or withholding.count(whose) >= least

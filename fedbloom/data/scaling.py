@@ -40,6 +40,7 @@ class Fit:
         """The `moments` in its window."""
         (centre, reach), self.window = self.window, _NO_WINDOW
         if not count:
+            self.log |= self.robust and reach == math.inf  # its scale is not known
             return
         shift = total / count
         std = math.sqrt(abs(squares / count - shift**2))
@@ -63,14 +64,17 @@ class Fit:
         return max(1, _RESOLVED * abs(self.mean)) if constant else self.std
 
 
-def moments(columns: Iterable[Vector], windows: Vector) -> Vector:
+def moments(
+    columns: Iterable[Vector], windows: Vector, enough: Callable[[Vector], bool] | None = None
+) -> Vector:
     """For each column's (centre, reach): how many values are within it, their distances from the
-    centre summed, and the squares summed."""
+    centre summed, and the squares summed. They are 0 unless the rows within it are `enough`."""
     found = np.zeros((3, len(windows)))
     for i, (values, (centre, reach)) in enumerate(zip(columns, windows.tolist(), strict=True)):
         if reach >= 0:
-            near = (distances := values - centre)[abs(distances) <= reach]
-            found[:, i] = len(near), near.sum(), (near * near).sum()
+            near = (distances := values - centre)[within := abs(distances) <= reach]
+            if enough is None or enough(within):
+                found[:, i] = len(near), near.sum(), (near * near).sum()
     return found
 
 

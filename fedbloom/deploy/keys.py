@@ -30,15 +30,23 @@ def make_site_key(site: Path, name: str) -> Path:
     return public
 
 
-def fingerprint(path: Path) -> str:
-    """Of a public key, or of a private key's public half."""
+def public(path: Path) -> str:
+    """A public key, or a private key's public half."""
     with explained(SettingsError, f"{path} is not a key from `fedbloom deploy key`"):
         data = path.read_bytes()
         if path.suffix == ".pub":
             key = serialization.load_ssh_public_key(data)
         else:
             key = serialization.load_ssh_private_key(data, None).public_key()
-    return hashlib.sha256(key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)).hexdigest()
+    return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()
+
+
+def fingerprint(path: Path) -> str:
+    return of_public(public(path))
+
+
+def of_public(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def make_certificates(server: Path, host: str) -> None:

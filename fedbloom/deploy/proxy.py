@@ -1,7 +1,7 @@
 """Configures Caddy, which shows the sites only the routes that they need.
 
 The SuperLink serves its control API, with no authentication, on the same port as the fleet API.
-Whoever reached that port could submit a run, and so run code at every site.
+Whoever reached that port could stop the run, or register a node.
 """
 
 import json
@@ -13,6 +13,7 @@ from typing import Any
 from fedbloom.deploy.kit import ServerFile, versions
 from fedbloom.errors import SettingsError
 
+MAX_REQUEST = 2**24  # bytes. Flower sends arrays in chunks of 5 MiB
 _FLEET = (
     *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
     *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
@@ -43,8 +44,9 @@ def config(
         "upstreams": [{"dial": f"127.0.0.1:{link_port}"}],
         "transport": {"protocol": "http", "tls": tls},
     }
+    limit = {"handler": "request_body", "max_size": MAX_REQUEST}
     routes: list[Any] = [
-        {"match": [{"method": ["POST"], "vars_regexp": exact}], "handle": [forward]}
+        {"match": [{"method": ["POST"], "vars_regexp": exact}], "handle": [limit, forward]}
     ]
     for name, fingerprint in fingerprints.items():
         body = " ".join(f"{key}={value}" for key, value in ({"site": name} | versions()).items())
@@ -54,6 +56,7 @@ def config(
     front = {
         "listen": [server.model_copy(update={"host": server.listen}).address],
         "protocols": ["h1"],
+        "read_header_timeout": "30s",
         "automatic_https": {"disable": True},
         "tls_connection_policies": [{"default_sni": server.host}],
         "routes": routes,

@@ -1,19 +1,21 @@
 """Starts the server's side of a kit, and follows its run to the end."""
 
 import json
+import os
 import pickle
+import secrets
 import subprocess
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedbloom import handover
+from fedbloom import flower_private, handover
 from fedbloom.config import anchored, read_toml, to_toml
-from fedbloom.deploy import keys, proxy
+from fedbloom.deploy import keys, proxy, status
 from fedbloom.deploy.kit import ServerFile
 from fedbloom.engines import bundle, flower, superlink
 from fedbloom.engines.guard import guarded
@@ -48,11 +50,12 @@ def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder
     with folder.locked("owner"):
         with folder.locked("writer", patience=10):
             if agreement := sites.agreed(folder):
+                agreement.check_sites(server.sites)
                 preparation.reopen(folder, settings.values(), lambda s, _: agreement.experiment(s))
             else:
                 folder.write("config.toml", to_toml(settings.replace(out=""), folder.path))
         try:
-            _serve(home, server, folder, fingerprints, listener)
+            _serve(home, server, folder, fingerprints, status.keeping(home, folder, listener))
         except (KeyboardInterrupt, FedbloomError) as error:
             error.add_note("The same command continues the run.")
             raise
@@ -76,28 +79,46 @@ def _serve(
     }
     (scratch / "caddy.json").write_text(proxy.config(home, server, port, fingerprints))
     bundle.write_app(scratch / "app", {})
+    # It runs no bundle by itself, so a run that another user of this machine submits never starts.
+    (scratch / "secret").write_bytes(secret := secrets.token_bytes(32))
     link = f"flower-superlink --host 127.0.0.1 --port {port} --enable-supernode-auth".split()
+    link += ["--isolation=process", f"--superexec-auth-secret-file={scratch / 'secret'}"]
     link += ["--ssl-ca-certfile", ca, "--ssl-certfile", str(home / "server.pem")]
     link += ["--ssl-keyfile", str(home / "server.key")]
 
     with ExitStack() as stack:
         running = [stack.enter_context(guarded(link, env, log, str(scratch)))]
         superlink.wait_for_port(port, running[0], log)
+        commands = [["supernode", "register", str(home / f"sites/{n}.pub")] for n in server.sites]
         with ThreadPoolExecutor(8) as pool:
-            node_ids = pool.map(partial(_register, home, env), server.sites)
-        ids = dict(zip(server.sites, node_ids, strict=True))
-        handover.give(scratch, pickle.dumps({"folder": folder, "sites": ids}))
-        caddy = ["caddy", "run", "--config", str(scratch / "caddy.json")]
-        for command in (caddy, ["flwr", "run", str(scratch / "app"), "--stream"]):
+            run, *nodes = pool.map(partial(_flwr, env), [["run", str(scratch / "app")], *commands])
+        members = {
+            name: sites.Member(int(told["node-id"]), keys.public(home / f"sites/{name}.pub"))
+            for name, told in zip(server.sites, nodes, strict=True)
+        }
+        handover.give(scratch, pickle.dumps({"folder": folder, "sites": members}))
+        os.environ["no_proxy"] = env["no_proxy"]  # for this process's own requests to it
+        tasks = flower_private.Tasks(port, secret, Path(ca).read_bytes())
+        (scratch / "token").write_text(tasks.server_token(int(run["run-id"])))
+        app = [
+            sys.executable,
+            "-P",
+            "-m",
+            flower_private.__name__,
+            "serverapp",
+            str(scratch / "token"),
+        ]
+        app += [f"--runtime-api-address=127.0.0.1:{port}", f"--root-certificates={ca}"]
+        for command in (["caddy", "run", "--config", str(scratch / "caddy.json")], app):
             running.append(stack.enter_context(guarded(command, env, log)))
         listener({"note": f"The sites can connect to {server.address}."})
         flower.follow(scratch, running, log, listener)
 
 
-def _register(home: Path, env: Mapping[str, str], name: str) -> int:
-    command = ["flwr", "supernode", "register", str(home / f"sites/{name}.pub"), "--format", "json"]
+def _flwr(env: Mapping[str, str], arguments: list[str]) -> Any:
+    command = ["flwr", *arguments, "--format", "json"]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    try:
-        return int(json.loads(done.stdout)["node-id"])
-    except (ValueError, KeyError):
-        raise EngineError(f"Cannot register {name}'s key: {done.stdout}{done.stderr}") from None
+    with suppress(ValueError):
+        if (told := json.loads(done.stdout)).get("success"):
+            return told
+    raise EngineError(f"`flwr {' '.join(arguments)}` failed: {done.stdout}{done.stderr}")

@@ -18,7 +18,7 @@ server = ServerApp()
 
 @server.main()
 def main(grid, context):
-    import fedbloom.server.app  # not at the top: a site loads this file for every message
+    import fedbloom.server.app  # not at the top, as a node needs none of it
 
     fedbloom.server.app.main(grid, context)
 '''

@@ -18,7 +18,6 @@ from fedbloom.engines.pool import Pool
 from fedbloom.errors import EngineError
 from fedbloom.experiment import Experiment
 from fedbloom.node.app import Node
-from fedbloom.node.site import Site
 from fedbloom.server.nodes import Nodes, Work
 from fedbloom.settings import Settings
 from fedbloom.tasks.workload import Workload
@@ -47,40 +46,44 @@ class Cores(Nodes):
         return dict(enumerate(cohorts.balance(costs, wanted)))
 
     def ask(self, work: Work, model: Model, config: Config, seconds: float) -> Iterator[Reply]:
-        return map(self.accept, (job for _, job in work), self._replies(work, model, config, False))
-
-    def expect_masked(self, work: Work, model: Model, config: Config) -> None:
-        replies = zip(work, self._replies(work, model, config, True), strict=True)
-        self._masking.replies = {tuple(job.clients): reply for (_, job), reply in replies}
+        listed = [job for _, job in work]
+        if not (listed and (listed[0].masked or listed[0].kind == "masks")):
+            return map(self.accept, listed, self._replies(work, model, config))
+        if listed[0].masked:
+            replies = zip(listed, self._replies(work, model, config), strict=True)
+            self._masking.replies = {job.party: reply for job, reply in replies}
+        return super().ask(work, {}, {}, seconds)
 
     def share(
         self, function: Callable[..., Any], workload: Workload, common: Any, items: Sequence[Any]
     ) -> Iterator[Any]:
         return self.pool.map(partial(_on_workload, function), common, items)
 
-    def _replies(self, work: Work, model: Model, config: Config, masked: bool) -> Iterator[Reply]:
-        sent = {"packed": jobs.pack(model), "config": config, "masked": masked}
+    def _replies(self, work: Work, model: Model, config: Config) -> Iterator[Reply]:
+        sent = {"packed": jobs.pack(model), "config": config}
         listed, s = [job for _, job in work], self.settings
 
         def sound(reply: Reply) -> bool:
             """A client may have failed for being in a worker. One that hung is not tried again."""
-            return not reply.notes and (s.round_timeout > 0 or not reply.failures)
+            return not reply.notes.keys() - {"noise"} and (
+                s.round_timeout > 0 or not reply.failures
+            )
 
         left = s.num_server_rounds - listed[0].round if listed else 0
         return self.pool.map(_perform, sent, listed, left, sound)
 
 
 class _Masking(Node):
-    """For Flower's secure aggregation, which asks each node in turn: their replies are ready."""
+    """For secure aggregation, which goes by messages. The pool has done the work by then."""
 
-    replies: dict[tuple[int, ...], Reply]
+    replies: dict[int | None, Reply]
 
-    def perform(self, job: jobs.Job, site: Site | None) -> Reply:
-        return self.replies[tuple(job.clients)]
+    def perform(self, job: jobs.Job) -> Reply:
+        return self.replies.pop(job.party)
 
 
 def _perform(node: Node, sent: dict[str, Any], job: jobs.Job) -> Reply:
-    return node.perform(job.model_copy(update=sent), None)
+    return node.perform(job.model_copy(update=sent))
 
 
 def _on_workload(function: Callable[..., Any], node: Node, common: Any, item: Any) -> Any:

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from fedbloom import files, jobs, seeds
-from fedbloom.clients import TorchClient
 from fedbloom.clients.messages import NAMES
 from fedbloom.clients.state import DiskStore
 from fedbloom.core import wire
@@ -24,7 +23,7 @@ from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
 from fedbloom.kernels.serving import kernels_of
 from fedbloom.models import wrappers
-from fedbloom.privacy import masks
+from fedbloom.privacy import words
 from fedbloom.tasks import deadline, metrics
 from fedbloom.tasks.task import own_method
 
@@ -45,9 +44,11 @@ class Host:
         job, total = self.job, self.total
         total.parts = self._evaluate_all() if job.kind == "evaluate" else self._train_all()
         # A node with nothing to add leaves, so that the threshold counts real contributions.
-        if job.kind == "train" and job.masked and (total.parts or job.adds_zeros):
-            layout, s = self.workload.layout, self.settings
-            return masks.FixedPoint(self.shapes, self.model, layout, s, *job.masked_range)(total)
+        if job.kind == "train" and job.masked and (total.parts or job.noise):
+            s, layout = self.settings, self.workload.layout
+            return words.FixedPoint(
+                self.shapes, self.model, layout, s, job.masked_range, job.noise
+            )(total)
         return total
 
     def _evaluate_all(self) -> dict[str, Vector]:
@@ -58,10 +59,8 @@ class Host:
             scores = metrics.Tally(reply.parts).scores()
             each.append([scores["loss"], scores.get("accuracy", np.nan)])
         tally.rank()
-        # They show single examples' scores, so under secure aggregation they go only masked.
-        ranks = tally.sums.pop("ranks", None) if self.settings.secure_aggregation else None
         if self.job.masked:
-            return {} if ranks is None else {"sum": masks.to_halves(ranks)}
+            return words.encode(tally.sums)
         return tally.sums | {"each": np.array(each)}
 
     def _train_all(self) -> dict[str, Vector]:
@@ -131,7 +130,7 @@ class Host:
             wrappers.scale_rates(made, s.learning_rate_decay ** (self.job.round - 1))
             return made
 
-        trainer = TorchClient(
+        trainer = self.method.client(self.workload, client)(
             self.workload.model,
             self.workload.train_data(client),
             context=DiskStore(self.states / str(client), abandoned),

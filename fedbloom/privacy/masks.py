@@ -1,82 +1,246 @@
-"""Turns a node's weighted sums into the integers that secure aggregation adds, and back.
+"""Secure aggregation (Bonawitz et al., CCS 2017, figure 4): a party's steps, and the unmasking.
 
-Flower's SecAgg+ scales by example counts and clips in silence. So it is given integers that it
-passes through unchanged, and the scaling is done here, where leaving the range is an error.
-Each value becomes two integers. One would round it by 1e-7, which training soon amplifies.
+Party u sends y_u = x_u + G(b_u) + sum over v of +-G(s_uv), modulo 2^64. The masks of each pair
+cancel in the sum. The server then gets, from shares, either b_u of a party whose vector is in the
+sum, or the key behind s_uv of one that left, and never both.
+
+Keys are agreed with X25519, and G is ChaCha20. At sites, the keys and the list of survivors are
+signed, as in the paper's variant for a server that cheats.
 """
 
-from dataclasses import replace
+import hashlib
+import json
+import math
+import secrets
+from collections.abc import Mapping
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
-from fedbloom.core.layout import Layout
-from fedbloom.core.replies import Reply, Shapes
-from fedbloom.core.wire import Model, Vector, flatten
-from fedbloom.errors import OutOfRangeError
-from fedbloom.settings import Settings
+from fedbloom.core.wire import Vector
+from fedbloom.errors import RefusalError
+from fedbloom.privacy import noise, shamir
+from fedbloom.privacy.words import MOST_NODES
 
-LIMIT = 2**29  # Flower adds this, and keeps the result in an int32
-_DIGITS, _FRACTION_BITS = 8, 96  # of `to_digits`: magnitudes from 1e-29 to 1e40
-
-
-class FixedPoint:
-    """A stage on a node's sum, for nodes of at most that weight and those steps."""
-
-    def __init__(
-        self, shapes: Shapes, model: Model, layout: Layout, s: Settings, weight: float, steps: int
-    ) -> None:
-        scales: dict[str, Vector | float] = dict.fromkeys(shapes, 1.0)
-        scales["buffers"] = flatten([_scale(array, steps) for array in layout.buffers(model)])
-        scales["work"] = steps * s.learning_rate / (1 - s.momentum)
-        bound = weight * (s.dp_clip_norm or s.secure_range)
-        # The largest magnitude of each value: a power of two, which divides without rounding.
-        powers = {name: 2 ** np.ceil(np.log2(bound * scales[name])) for name in sorted(shapes)}
-        self.limits = {name: np.broadcast_to(power, shapes[name]) for name, power in powers.items()}
-
-    def __call__(self, reply: Reply) -> Reply:
-        """Without parts, the node adds zeros."""
-        shares = {name: reply.parts.get(name, 0) / limit for name, limit in self.limits.items()}
-        if wild := [name for name, share in shares.items() if (abs(share) > 1).any()]:
-            raise OutOfRangeError(
-                f"A value in a client's {wild[0]} is beyond what secure aggregation can add. Raise "
-                "secure-range, unless the run is diverging."
-            )
-        rest, high = np.modf(flatten([*shares.values()]) * LIMIT)
-        return replace(reply, parts={"sum": np.concatenate([high, np.rint(rest * LIMIT)])})
-
-    def decode(self, total: Vector) -> dict[str, Vector]:
-        high, low = np.split(total, 2)
-        ends = np.cumsum([limit.size for limit in self.limits.values()])
-        pieces = np.split((high + low / LIMIT) / LIMIT, ends[:-1])
-        return {n: p * self.limits[n] for n, p in zip(self.limits, pieces, strict=True)}
+Form: TypeAlias = dict[str, tuple[NonNegativeInt, ...]]  # the shape of each part of a vector
+_NONCE = bytes(12)  # each key is used once
+_BLOCK = 2**17  # words of a mask that are made at a time
+_MOST_PADDING = 2**24  # words in a vector besides a party's own
 
 
-def _scale(buffer: Vector, steps: int) -> Vector:
-    """Counters grow with the steps, as FedNova's work does. Statistics have their own scale."""
-    own = np.maximum(1, np.nan_to_num(abs(buffer), posinf=0)) if buffer.dtype.kind == "f" else steps
-    return np.broadcast_to(own, buffer.shape)
+class Identity(Protocol):
+    """How parties know each other. A simulation needs none."""
+
+    def sign(self, text: bytes) -> bytes: ...
+
+    def is_signed(self, party: int, text: bytes, signature: bytes) -> bool: ...
 
 
-def to_halves(counts: Vector) -> Vector:
-    """For whole numbers of up to 58 bits."""
-    return np.concatenate(np.divmod(counts.ravel(), LIMIT), dtype=np.float64)
+class _Hex(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    @classmethod
+    def of(cls, plain: Any) -> Self:
+        return cls.model_validate_json(json.dumps(plain))
 
 
-def from_halves(total: Vector) -> Vector:
-    high, low = np.split(total.astype(np.int64), 2)
-    return high * LIMIT + low
+class Keys(_Hex):
+    channel: bytes  # public, like the next
+    mask: bytes
+    signature: bytes = b""
 
 
-def to_digits(values: Vector) -> Vector:
-    """For the few values whose scale nobody knows beforehand: several integers for each."""
-    if not (abs(values) < LIMIT**_DIGITS / 2.0**_FRACTION_BITS).all():
-        raise OutOfRangeError("A feature is too large for secure aggregation: use log scaling.")
-    wholes = [int(value * 2.0**_FRACTION_BITS) for value in values.ravel().tolist()]
-    digits = [[abs(w) // LIMIT**i % LIMIT for i in range(_DIGITS)] for w in wholes]
-    return (np.array(digits, np.float64) * np.sign(values).reshape(-1, 1)).ravel()
+class Step(_Hex):
+    """What the server tells a party, or a party the server. Each stage has its own fields."""
+
+    stage: str = ""  # "share", "mask", "confirm" or "unmask", after the party has sent its keys
+    keys: dict[NonNegativeInt, Keys] = {}
+    form: Form = {}
+    threshold: int = 0
+    sealed: dict[int, bytes] = {}  # shares: by whom they are for, or by whom they are from
+    survivors: list[int] = []
+    signatures: dict[int, bytes] = {}  # on the survivors
+    shares: dict[int, bytes] = {}  # by whose secret they are of
 
 
-def from_digits(total: Vector) -> Vector:
-    rows = total.reshape(-1, _DIGITS).tolist()
-    wholes = [sum(int(digit) * LIMIT**i for i, digit in enumerate(row)) for row in rows]
-    return np.array([whole / 2**_FRACTION_BITS for whole in wholes])
+class Party(_Hex):
+    """One node's part in one sum. It goes through the stages once, and in their order."""
+
+    number: int
+    about: bytes  # a digest of the work, which must be the same for all
+    least: int = 2  # threshold that it accepts
+    noise: float = 0.0  # the deviation that all together are to add to the part "update"
+    channel: bytes  # secret, like the next two
+    mask: bytes
+    seed: bytes
+    done: str = "keys"
+    roster: Step = Step()
+    held: dict[int, bytes] = {}  # its shares of each peer's seed and mask key
+    survivors: list[int] = []
+
+    @classmethod
+    def new(cls, number: int, about: bytes, least: int, noise: float) -> Self:
+        channel, mask, seed = (secrets.token_bytes(32) for _ in range(3))
+        return cls(
+            number=number,
+            about=about,
+            least=least,
+            noise=noise,
+            channel=channel,
+            mask=mask,
+            seed=seed,
+        )
+
+    def advertise(self, parts: Mapping[str, Vector], identity: Identity | None) -> Step:
+        keys = Keys(channel=_public(self.channel), mask=_public(self.mask))
+        if identity:
+            keys.signature = identity.sign(self._text_of(self.number, keys))
+        return Step(keys={self.number: keys}, form={name: p.shape for name, p in parts.items()})
+
+    def share(self, told: Step, parts: Mapping[str, Vector], identity: Identity | None) -> Step:
+        self._begin("share", after="keys")
+        own, count = told.keys.get(self.number), len(told.keys)
+        _insist(own is not None and own.mask == _public(self.mask), "lacks this node's keys")
+        _insist(own is not None and own.channel == _public(self.channel), "lacks this node's keys")
+        public = {key for keys in told.keys.values() for key in (keys.channel, keys.mask)}
+        _insist(len(public) == 2 * count <= 2 * MOST_NODES, "has keys twice, or too many")
+        enough = max(self.least, count // 2 + 1) <= told.threshold <= count
+        _insist(enough, f"has a threshold of {told.threshold} among {count}")
+        fits = all(told.form.get(name) == part.shape for name, part in parts.items())
+        spare = size_of(told.form) - sum(part.size for part in parts.values())
+        _insist(fits and spare <= _MOST_PADDING, "has a vector of another form")
+        for party, keys in told.keys.items():
+            text = self._text_of(party, keys)
+            signed = identity is None or identity.is_signed(party, text, keys.signature)
+            _insist(signed, f"has keys that client {party} has not signed for the same work")
+        self.roster = Step(keys=told.keys, form=told.form, threshold=told.threshold)
+        seeds, masks = (shamir.split(s, told.threshold, told.keys) for s in (self.seed, self.mask))
+        self.held = {self.number: seeds[self.number] + masks[self.number]}
+        peers = told.keys.keys() - {self.number}
+        sealed = {
+            v: self._cipher(self.number, v).encrypt(_NONCE, seeds[v] + masks[v], None)
+            for v in peers
+        }
+        return Step(sealed=sealed)
+
+    def masked(self, told: Step, parts: Mapping[str, Vector]) -> Vector:
+        self._begin("mask", after="share")
+        peers = told.sealed.keys()
+        _insist(peers <= self.roster.keys.keys() - {self.number}, "has shares from a stranger")
+        _insist(len(peers) + 1 >= self.roster.threshold, "has too few nodes left")
+        try:
+            for peer, sealed in told.sealed.items():
+                self.held[peer] = self._cipher(peer, self.number).decrypt(_NONCE, sealed, None)
+        except InvalidTag:
+            raise RefusalError("Secure aggregation has shares that were changed.") from None
+        vector = np.zeros(size_of(self.roster.form), np.int64)
+        for name, piece in pieces(vector, self.roster.form).items():
+            piece += parts.get(name, 0)
+            if name == "update" and self.noise:
+                deviation = self.noise / math.sqrt(len(self.held))
+                piece += np.rint(deviation * noise.gaussian(len(piece))).astype(np.int64)
+        _add_mask(vector, self.seed, 1)
+        for peer in peers:
+            key = _agreed(self.mask, self.roster.keys[peer].mask, b"mask")
+            _add_mask(vector, key, 1 if self.number < peer else -1)
+        return vector
+
+    def confirm(self, told: Step, identity: Identity | None) -> Step:
+        self._begin("confirm", after="mask")
+        self.survivors = sorted(set(told.survivors))
+        known = self.number in self.survivors and self.held.keys() >= {*self.survivors}
+        _insist(known and len(self.survivors) >= self.roster.threshold, "lists the wrong survivors")
+        return Step(signatures={self.number: identity.sign(self._outcome)} if identity else {})
+
+    def unmask(self, told: Step, identity: Identity | None) -> Step:
+        """Of each peer, its share of one secret. So whatever the server lists, never of both."""
+        if identity is None:
+            self.confirm(told, None)
+        self._begin("unmask", after="confirm")
+        if identity:
+            signatures = ((v, told.signatures.get(v, b"")) for v in self.survivors)
+            agreed = sum(identity.is_signed(v, self._outcome, made) for v, made in signatures)
+            _insist(agreed >= self.roster.threshold, "has told the nodes of different survivors")
+        cut = shamir.SHARE_BYTES
+        return Step(
+            shares={v: s[:cut] if v in self.survivors else s[cut:] for v, s in self.held.items()}
+        )
+
+    def _begin(self, stage: str, after: str) -> None:
+        last, self.done = self.done, stage
+        _insist(last == after, f"asks for the stage {stage!r} out of turn")
+
+    def _text_of(self, party: int, keys: Keys) -> bytes:
+        return b"fedbloom keys %d " % party + self.about + keys.channel + keys.mask
+
+    @property
+    def _session(self) -> bytes:
+        """It has this party's new keys in it, so nothing of an earlier sum can be played again."""
+        return hashlib.sha256(json.dumps(self.roster.plain(), sort_keys=True).encode()).digest()
+
+    @property
+    def _outcome(self) -> bytes:
+        return b"fedbloom survivors " + self._session + repr(self.survivors).encode()
+
+    def _cipher(self, sender: int, receiver: int) -> ChaCha20Poly1305:
+        peer = self.roster.keys[receiver if sender == self.number else sender]
+        use = b"shares %d %d " % (sender, receiver) + self._session
+        return ChaCha20Poly1305(_agreed(self.channel, peer.channel, use))
+
+
+def unmask(total: Vector, roster: Step, survivors: list[int], told: Mapping[int, Step]) -> None:
+    """Takes the masks off the sum of the survivors' vectors. `told` are the last replies."""
+    holders = list(told)[: roster.threshold]
+    for party in told[holders[0]].shares:
+        secret = shamir.combine({holder: told[holder].shares[party] for holder in holders})
+        if party in survivors:
+            _add_mask(total, secret, -1)
+            continue
+        for peer in survivors:
+            key = _agreed(secret, roster.keys[peer].mask, b"mask")
+            _add_mask(total, key, 1 if party < peer else -1)
+
+
+def size_of(form: Form) -> int:
+    return sum(map(math.prod, form.values()))
+
+
+def pieces(vector: Vector, form: Form) -> dict[str, Vector]:
+    """Views of its parts, which stand in the order of their names."""
+    names = sorted(form)
+    cuts = np.cumsum([math.prod(form[name]) for name in names])[:-1]
+    return {
+        n: piece.reshape(form[n]) for n, piece in zip(names, np.split(vector, cuts), strict=False)
+    }
+
+
+def _insist(sound: bool, fault: str) -> None:
+    if not sound:
+        raise RefusalError(f"This node leaves secure aggregation, as the server's message {fault}.")
+
+
+def _public(secret: bytes) -> bytes:
+    return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
+
+
+def _agreed(secret: bytes, public: bytes, use: bytes) -> bytes:
+    key = X25519PrivateKey.from_private_bytes(secret)
+    shared = key.exchange(X25519PublicKey.from_public_bytes(public))
+    return HKDF(SHA256(), 32, None, b"fedbloom " + use).derive(shared)
+
+
+def _add_mask(vector: Vector, key: bytes, sign: int) -> None:
+    stream, zeros = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor(), bytes(8 * _BLOCK)
+    for start in range(0, len(vector), _BLOCK):
+        block = vector[start : start + _BLOCK]
+        block += sign * np.frombuffer(stream.update(zeros[: 8 * len(block)]), "<i8")  # it wraps

@@ -1,4 +1,4 @@
-"""Client-level differential privacy (McMahan et al., ICLR 2018). docs/privacy.md has the claim."""
+"""Noise, and client-level privacy (McMahan et al., ICLR 2018). docs/privacy.md has the claim."""
 
 import math
 import os
@@ -19,10 +19,15 @@ def uniform(count: int) -> Vector:
 
 
 def gaussian(count: int) -> Vector:
-    return np.asarray(np.sqrt(-2 * np.log(uniform(count))) * np.cos(2 * math.pi * uniform(count)))
+    """By Box and Muller."""
+    radius, angle = (
+        np.sqrt(-2 * np.log(uniform(half := -(-count // 2)))),
+        2 * math.pi * uniform(half),
+    )
+    return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]
 
 
-def poisson_cohort(rate: float, eligible: Vector) -> list[int]:
+def poisson_sample(rate: float, eligible: Vector) -> list[int]:
     return [*map(int, eligible[uniform(len(eligible)) <= rate])]
 
 
@@ -38,13 +43,15 @@ class NoisySum(Sum):
     """Adds Gaussian noise, and divides by the expected cohort, whoever came."""
 
     secret_cohort = True
+    added = 0.0  # the share of the noise's variance that the nodes have added, under their masks
 
     def __init__(self, deviation: float, expected: float, values: int) -> None:
         super().__init__()
         self.deviation, self.expected, self.values = deviation, expected, values
 
     def reduce(self, weight: float) -> tuple[dict[str, Vector], float]:
-        self.add({"update": gaussian(self.values), "buffers": np.zeros(0)}, self.deviation)
+        rest = self.deviation * math.sqrt(1 - self.added)
+        self.add({"update": gaussian(self.values), "buffers": np.zeros(0)}, rest)
         return super().reduce(self.expected)
 
 

@@ -33,6 +33,7 @@ Work: TypeAlias = list[tuple[int, Job]]  # each with the node that it is for
 class Nodes:
     """Simulated nodes, any of which can host any client."""
 
+    signed = False  # whether they sign what they send in secure aggregation
     poll_interval = 0.002
     grace = 30.0  # seconds that a node may need besides its clients' time
     expiry = _YEAR  # how long after its deadline a node can still be working
@@ -96,15 +97,22 @@ class Nodes:
 
     def ask(self, work: Work, model: Model, config: Config, seconds: float) -> Iterator[Reply]:
         """A reply for each job, one at a time and in their order."""
-        shared = jobs.record({"model": jobs.pack(model)})
         messages = []
-        for node, job in work:
+        contents = jobs.contents((job for _, job in work), model, config)
+        for (node, job), content in zip(work, contents, strict=True):
             kind = job.kind if job.kind in ("train", "evaluate") else "query"
-            messages.append(Message(jobs.content(job, shared, config), node, kind))
+            messages.append(Message(content, node, kind))
         return map(self.read, (job for _, job in work), self.exchange(messages, seconds))
 
-    def expect_masked(self, work: Work, model: Model, config: Config) -> None:
-        """Secure aggregation is about to ask for this work."""
+    def party(self, node: int, position: int) -> int:
+        """A node's number in secure aggregation."""
+        return position
+
+    def finish(self, model: Model, note: Callable[[str], None]) -> None:
+        """The run has ended with this model."""
+
+    def waiting(self) -> None:
+        """Called again and again while a reply is due."""
 
     def share(
         self, function: Callable[..., Any], workload: Workload, common: Any, items: Sequence[Any]
@@ -128,6 +136,7 @@ class Nodes:
                 replies = [m for m in pulled if m.metadata.reply_to_message_id == message_id]
                 if replies or (waited := time.monotonic() - started) > seconds:
                     break
+                self.waiting()
                 # Less often in a long round, since polls take CPU from the workers.
                 time.sleep(max(self.poll_interval, min(waited / 100, 0.5)))
             if replies:
@@ -169,7 +178,7 @@ class Nodes:
             raise DivergedError(reply.notes["out-of-range"])
         if "fatal" in reply.notes:
             cause = self.on_fatal(str(reply.notes["fatal"]))
-            return Reply(failures=dict.fromkeys(job.clients, cause))
+            return Reply(failures=dict.fromkeys(job.clients, cause), notes=reply.notes)
         reply.summed = len(job.clients) > 1
         return reply
 

@@ -1,18 +1,14 @@
 """What a run leaves in its folder besides the checkpoint, and the summary that it ends on."""
 
-import io
 import json
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from fedbloom import files
-from fedbloom.core.wire import Model
 from fedbloom.errors import legible
-from fedbloom.models import saved
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import RunFolder, write_csv
 from fedbloom.runs.progress import headline
@@ -21,7 +17,6 @@ from fedbloom.server.evaluation import Evaluation
 from fedbloom.settings import Settings
 from fedbloom.tasks.metrics import Tally
 from fedbloom.tasks.task import Task
-from fedbloom.tasks.workload import Workload
 
 
 def title(settings: Settings) -> str:
@@ -34,7 +29,7 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
 
     workload, tally, note = evaluation.workload, evaluation.tally, evaluation.note
     history, settings, path = checkpoint.history, workload.settings, folder.path
-    _save_model(path / "model.pt", workload, checkpoint.model)
+    workload.save_model(path / "model.pt", checkpoint.model)
     given = (settings.objects.get(name) for name in ("model", "task"))
     if any(isinstance(thing, nn.Module | Task | partial) for thing in given):
         # The settings name its class, but not its arguments.
@@ -44,11 +39,8 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
     if not settings.private:  # it shows the clients' data without noise
         plots.partition(path / "partition.png", survey.sizes, survey.labels, classes, note)
     if tally and "hits" in tally.sums:
-        table = tally.per_class()
-        if len(classes) != len(table["f1"]):
-            classes = [str(i) for i in range(len(table["f1"]))]
-        rows = zip(classes, *(column.tolist() for column in table.values()), strict=True)
-        write_csv(path / "per-class.csv", [("class", *table), *rows])
+        write_csv(path / "per-class.csv", table := tally.class_table(classes))
+        classes = [name for name, *_ in table[1:]]
         if "confusion" in tally.sums:
             plots.confusion(path / "confusion.png", tally.sums["confusion"], classes, note)
 
@@ -59,7 +51,7 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
     if tally and (verdict := _against_guessing(tally, classes)):
         lines.append(verdict)
     if checkpoint.best:
-        _save_model(path / "best.pt", workload, checkpoint.best)
+        workload.save_model(path / "best.pt", checkpoint.best)
         best = stopping.best_round(history)[0]
         lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1], True)}")
     if failed := sum(row.get("failed", 0) for row in history):
@@ -91,11 +83,3 @@ def mark(folder: RunFolder, status: str, checkpoint: Checkpoint) -> None:
     files.sync(folder.path / "metrics.csv")  # its last rows were only appended
     ended = {"status": status, "rounds": len(checkpoint.history), "checksums": checkpoint.checksums}
     folder.write("summary.json", json.dumps(ended) + "\n")
-
-
-def _save_model(path: Path, workload: Workload, model: Model) -> None:
-    workload.load_model(model)
-    buffer = io.BytesIO()  # torch would report a full disk as a garbled RuntimeError
-    torch.save(saved.state_dict(workload.model), buffer)
-    with files.replacing(path) as file:
-        file.write(buffer.getbuffer())

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -26,11 +27,14 @@ def simulated(folder: RunFolder, experiment: Experiment, nodes: Nodes, listener:
         Rounds(folder, experiment, nodes, listener).run()
 
 
-def at_sites(folder: RunFolder, grid: Grid, listener: Listener, ids: Mapping[str, int]) -> None:
+def at_sites(
+    folder: RunFolder, grid: Grid, listener: Listener, ids: Mapping[str, sites.Member]
+) -> None:
     with folder.locked("writer", patience=10):
         nodes = sites.Sites(grid, folder, ids, listener)
         if agreement := sites.agreed(folder):
             experiment = agreement.experiment(nodes.settings)
+            nodes.rejoin()
         else:
             agreement, experiment = nodes.negotiate()
             preparation.begin(folder, experiment)
@@ -53,9 +57,14 @@ class Rounds:
         quorum = Quorum(float(self.settings.quorum))
         self.federation = Federation(method.algorithm, quorum, self.note, workload.layout)
         self.checkpoint.restore(self.federation)
-        held_out = workload.held_out_sizes()
-        self.training = Training(method, self.federation, nodes, workload.survey.sizes - held_out)
-        self.evaluation = Evaluation(workload, nodes, held_out, self.note)
+        self._kept = method.kept(self.checkpoint.server, bool(self.history))
+        held_out, scored = workload.held_out_sizes(), workload.survey.scored
+        sizes, self.nodes = workload.survey.sizes - held_out, nodes
+        self.training = Training(
+            method, self.federation, nodes, sizes, cache(workload.patient_counts)
+        )
+        scoring = held_out if scored is None else held_out * scored
+        self.evaluation = Evaluation(workload, nodes, scoring, self.note)
 
     def note(self, text: str) -> None:
         self.listener({"note": text})
@@ -71,7 +80,7 @@ class Rounds:
         if account := [*self.experiment.workload.task.data_account]:
             self.listener({"account": account})
         self.listener({"start": text, "done": len(history), "rounds": rounds})
-        for remark in self.experiment.method.remarks():
+        for remark in (*self.experiment.method.remarks(), *self.evaluation.remarks()):
             self.note(remark)
         with self._writing():
             (folder.path / "summary.json").unlink(missing_ok=True)
@@ -92,6 +101,7 @@ class Rounds:
             self.evaluation.run(len(history), self.checkpoint.model)
         with self._writing():
             summary = outputs.finish(folder, self.checkpoint, self.evaluation)
+        self.nodes.finish(self.checkpoint.model, self.note)
         self.listener({"summary": summary})
 
     def _round(self, table: MetricsFile) -> None:
@@ -107,6 +117,7 @@ class Rounds:
         if s.patience and stopping.best_round(self.history)[0] == round_:
             checkpoint.best = checkpoint.model
         checkpoint.store(self.federation)
+        checkpoint.server |= self._kept
         row["seconds"] = round(time.perf_counter() - started, 4)
         with self._writing():
             checkpoint.save(self.folder.checkpoint)

@@ -1,26 +1,21 @@
-"""Adds the nodes' vectors with Flower's SecAgg+, so that the server sees only their sum."""
+"""Has the nodes do their jobs, and adds their results so that the server sees only the sum."""
 
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, cast
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
-from flwr.app import Context, Message
-from flwr.common import FitIns, FitRes, Parameters, ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.server import LegacyContext
-from flwr.server.workflow import SecAggPlusWorkflow
 
-from fedbloom import flower_private, jobs
 from fedbloom.core.quorum import Quorum
 from fedbloom.core.replies import Reply
-from fedbloom.core.wire import Config, Model, Vector
+from fedbloom.core.wire import Config, Model
 from fedbloom.jobs import Job
-from fedbloom.privacy.masks import LIMIT
-from fedbloom.privacy.quiet import quiet
+from fedbloom.privacy import masks
+from fedbloom.privacy.masks import Step
 from fedbloom.server.nodes import Nodes, Work
 from fedbloom.settings import Settings
 
-_MASKING_STAGE = 2  # after two stages that exchange keys
+_LEFT = "it left secure aggregation"
 
 
 def threshold(nodes: int, settings: Settings) -> int:
@@ -29,82 +24,105 @@ def threshold(nodes: int, settings: Settings) -> int:
 
 
 def add(nodes: Nodes, work: Work, model: Model, config: Config, seconds: float) -> Reply:
-    """One reply for all the nodes. Its part "sum" is absent if too few of them stayed."""
-    needed, total = threshold(len(work), nodes.settings), Reply(summed=True)
-    attempt = _Attempt(nodes, dict(work), jobs.pack(model), config, seconds, total)
-    while len(attempt.present) >= needed:
-        try:
-            attempt.run(needed)
-            break
-        except _EarlyDropoutError:
-            continue
-    if not total.parts:
-        cause = f"secure aggregation needs {needed} of the {len(work)} nodes, and had fewer"
-        total.failures = {c: cause for _, job in work for c in job.clients} | total.failures
-    return total
+    """One reply for all the nodes, with the sums of their words. It has none if too few stayed.
+
+    Its note "stayed" is the share of those that began to mask whose vectors are in the sum.
+    """
+    attempt = _Sum(nodes, work, seconds)
+    try:
+        return attempt.run(model, config)
+    except _TooFewError:
+        cause = f"secure aggregation needs {attempt.needed} of the {len(work)} nodes, and had fewer"
+    except (OverflowError, KeyError, ValueError):
+        cause = "a node's shares in secure aggregation were wrong"
+    everyone = {client: cause for _, job in work for client in job.clients}
+    return Reply(summed=True, failures=everyone | attempt.failures)
 
 
-class _EarlyDropoutError(Exception):
-    """Flower cannot recover from a node that leaves before it has shared its keys."""
+class _TooFewError(Exception):
+    pass
 
 
-@dataclass
-class _Attempt:
-    """Runs Flower's workflow, to which this is the grid, the strategy and the manager."""
+class _Sum:
+    def __init__(self, nodes: Nodes, work: Work, seconds: float) -> None:
+        self.nodes, self.seconds = nodes, seconds
+        self.needed, self.failures = threshold(len(work), nodes.settings), dict[int, str]()
+        self.parties = {nodes.party(node, i): (node, job) for i, (node, job) in enumerate(work)}
 
-    nodes: Nodes
-    present: dict[int, Job]
-    packed: Vector
-    config: Config
-    seconds: float
-    total: Reply
-    stage: int = 0
+    def run(self, model: Model, config: Config) -> Reply:
+        self._need(self.parties)
+        work = [(n, job.model_copy(update={"party": u})) for u, (n, job) in self.parties.items()]
+        replies = self.nodes.ask(work, model, config, self.seconds)
+        first = {u: (reply, step) for u, reply, step in self._steps(self.parties, replies)}
+        roster = self._roster({u: step for u, (_, step) in first.items()})
 
-    def run(self, needed: int) -> None:
-        self.stage, state = 0, flower_private.workflow_state()
-        this = cast(Any, self)
-        # Every node has weight 1, and one unit is one step: integers are added exactly.
-        workflow = SecAggPlusWorkflow(
-            num_shares=1.0,
-            reconstruction_threshold=needed,
-            max_weight=1.0,
-            clipping_range=float(LIMIT),
-            quantization_range=2 * LIMIT,
-            modulus_range=2 * LIMIT << len(self.present).bit_length(),
-        )
-        with quiet("flwr"):
-            workflow(this, LegacyContext(Context(0, 0, {}, state, {}), None, this, this))
+        sealed = {u: step.sealed for u, _, step in self._ask(roster.keys, lambda _: roster)}
+        sealed = {u: own for u, own in sealed.items() if own.keys() == roster.keys.keys() - {u}}
 
-    def num_available(self) -> int:
-        return len(self.present)
+        def shares_for(party: int) -> Step:
+            return Step(stage="mask", sealed={u: sealed[u][party] for u in sealed if u != party})
 
-    def configure_fit(self, *_: object) -> list[tuple[Any, FitIns]]:
-        model = ndarrays_to_parameters([self.packed])
-        told = {n: self.config | {jobs.KEY: jobs.encode(job)} for n, job in self.present.items()}
-        return [(SimpleNamespace(node_id=n), FitIns(model, config)) for n, config in told.items()]
+        total, survivors = np.zeros(masks.size_of(roster.form), np.int64), []
+        for party, reply, _ in self._ask(sealed, shares_for):
+            vector = reply.parts.get("masked", np.zeros(0))
+            if (vector.shape, vector.dtype) == (total.shape, total.dtype):
+                total += vector
+                survivors.append(party)
 
-    def send_and_receive(self, messages: list[Message], timeout: object) -> list[Message]:
-        stage, self.stage = self.stage, self.stage + 1
-        replies = []
-        answered = self.nodes.exchange(messages, self.seconds)
-        for message, reply in zip(messages, answered, strict=True):
-            node = message.metadata.dst_node_id
-            if reply is not None and reply.has_content() and jobs.KEY not in reply.content:
-                replies.append(reply)
-            elif stage <= _MASKING_STAGE:  # later, its vector is in the sum all the same
-                job = self.present.pop(node)
-                self.total.failures |= dict.fromkeys(job.clients, "it left secure aggregation")
-                self.total.failures |= self.nodes.read(job, reply).failures
-        if len(replies) < len(messages) and stage < _MASKING_STAGE:
-            raise _EarlyDropoutError
-        return replies
+        told, asked = Step(stage="confirm", survivors=survivors), survivors
+        # Whoever leaves from now on is in the sum all the same.
+        if self.nodes.signed:
+            signed = {
+                u: step.signatures.get(u, b"") for u, _, step in self._ask(asked, lambda _: told)
+            }
+            told, asked = Step(signatures=signed), list(signed)
+        told.stage = "unmask"
+        shares = {u: step for u, _, step in self._ask(asked, lambda _: told)}
+        self._need(shares)
+        masks.unmask(total, roster, survivors, shares)
 
-    def aggregate_fit(
-        self, _: int, results: list[tuple[Any, FitRes]], __: object
-    ) -> tuple[Parameters | None, Config]:
-        told = {proxy.node_id: fit.metrics for proxy, fit in results}
-        for node in self.present:
-            self.total.include(jobs.reply_in(told[node]))
-        (mean,) = parameters_to_ndarrays(results[0][1].parameters)
-        self.total.parts = {"sum": np.rint(mean * len(results))}
-        return None, {}
+        gone = (job for party, (_, job) in self.parties.items() if party not in survivors)
+        causes = {
+            client: self.failures.get(client, _LEFT) for job in gone for client in job.clients
+        }
+        result = Reply(parts=masks.pieces(total, roster.form), failures=causes)
+        for party in survivors:
+            result.include(first[party][0])
+        result.summed, result.notes = True, {"stayed": len(survivors) / len(sealed)}
+        return result
+
+    def _roster(self, told: Mapping[int, Step]) -> Step:
+        """The vector has room for every node's parts. Where their shapes differ, most decide."""
+        votes = Counter(part for step in told.values() for part in step.form.items())
+        form = dict(part for part, _ in reversed(votes.most_common()))
+        fit = [
+            u for u, step in told.items() if u in step.keys and step.form.items() <= form.items()
+        ]
+        keys = {party: told[party].keys[party] for party in fit}
+        return Step(stage="share", keys=keys, form=form, threshold=self.needed)
+
+    def _ask(
+        self, parties: Iterable[int], told: Callable[[int], Step]
+    ) -> Iterator[tuple[int, Reply, Step]]:
+        self._need(chosen := {party: self.parties[party] for party in parties})
+        work = [
+            (node, Job(kind="masks", clients=job.clients, step=told(party).plain()))
+            for party, (node, job) in chosen.items()
+        ]
+        return self._steps(chosen, self.nodes.ask(work, {}, {}, self.seconds))
+
+    def _steps(
+        self, parties: Iterable[int], replies: Iterable[Reply]
+    ) -> Iterator[tuple[int, Reply, Step]]:
+        for party, reply in zip(parties, replies, strict=True):
+            step = None
+            with suppress(KeyError, ValueError):
+                step = Step.of(reply.notes["masks"])
+            if step is None:
+                self.failures |= reply.failures
+            else:
+                yield party, reply, step
+
+    def _need(self, parties: Mapping[int, object]) -> None:
+        if len(parties) < self.needed:
+            raise _TooFewError

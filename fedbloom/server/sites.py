@@ -3,16 +3,18 @@
 import math
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 from flwr.serverapp import Grid
 from pydantic import BaseModel
 
-from fedbloom import files
+from fedbloom import files, sources
 from fedbloom.core.quorum import Quorum
 from fedbloom.core.replies import Reply
-from fedbloom.core.wire import Vector
+from fedbloom.core.wire import Model, Vector
 from fedbloom.data import account, columns, fitting
 from fedbloom.data.examples import checksum
 from fedbloom.data.holdings import Findings, Holdings, agree
@@ -21,7 +23,7 @@ from fedbloom.errors import DataError, QuorumError, SettingsError
 from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
 from fedbloom.models import named, pretrained
-from fedbloom.privacy import masks
+from fedbloom.privacy import words
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
 from fedbloom.server import secure
@@ -41,13 +43,24 @@ class Agreement(BaseModel):
     data: Schema | None  # none for a user's Task
     fitted: bool = False  # to the model. Release 0.1 had that form of `data` only in data.json
     held_out: list[int] | None = None  # by each site, where its data decides that
+    scored: list[bool] | None = None  # whether each holds out enough to send its scores
+    patients: list[int] | None = None  # that each trains on
     account: list[str] = []
+
+    def check_sites(self, names: list[str]) -> None:
+        if list(self.sizes) != names:
+            raise SettingsError(
+                f"The run began with the sites {list(self.sizes)}. Choose another `out`."
+            )
 
     def experiment(self, settings: Settings) -> Experiment:
         experiment = Experiment(settings, lambda s: consensus.task_at_server(s, self.data))
         sizes = np.array(list(self.sizes.values()))
-        held_out = None if self.held_out is None else np.array(self.held_out)
-        experiment.workload.survey = Survey(sizes, None, checksum(sizes), held_out)
+        told = (
+            None if own is None else np.array(own)
+            for own in (self.held_out, self.scored, self.patients)
+        )
+        experiment.workload.survey = Survey(sizes, None, checksum(sizes), *told)
         experiment.workload.task.data_account = self.account
         return experiment.checked()
 
@@ -63,47 +76,65 @@ def agreed(folder: RunFolder) -> Agreement | None:
     return agreement
 
 
+class Member(NamedTuple):
+    node: int  # its id at the SuperLink
+    key: str  # its public one
+
+
 class Sites(Nodes):
-    poll_interval = 0.1
-    grace = 120.0  # each message starts a process, which loads its data
-    expiry = 120.0  # a site ends its process at the round-timeout
+    signed = True
+    poll_interval = 0.02
+    grace = 120.0  # to load its data, after a restart
+    expiry = 120.0  # a site gives up at the round-timeout
 
     def __init__(
-        self, grid: Grid, folder: RunFolder, ids: Mapping[str, int], tell: Listener
+        self, grid: Grid, folder: RunFolder, members: Mapping[str, Member], tell: Listener
     ) -> None:
         agreement = agreed(folder)
         run = agreement.run if agreement else secrets.token_hex(8)
         super().__init__(grid, folder.settings(), run)
-        self.names, self.node_ids, self.listener = list(ids), list(ids.values()), tell
-        self.schema = agreement.data if agreement else None
-        if agreement and list(agreement.sizes) != self.names:
-            raise SettingsError(f"The run began with the sites {list(agreement.sizes)}.")
+        self.names, self.node_ids = list(members), [member.node for member in members.values()]
+        self.keys = {name: member.key for name, member in members.items()}
+        self.schema, self.listener = agreement.data if agreement else None, tell
+        self.code = sources.of_settings(self.settings)
+        self._states, self._looked = dict[str, str](), 0.0
 
     def job(self, **fields: object) -> Job:
         job = super().job(**fields)
         job.data_schema = self.schema.model_dump() if self.schema else None
-        job.import_path = []
+        job.import_path, job.sites, job.code = [], self.keys, self.code
         job.settings |= {"dataset": SITES, "test-data": "", "data-dir": ""}
         return job
+
+    def rejoin(self) -> None:
+        """After a restart, each site has all of node-timeout to come back."""
+        with suppress(QuorumError):
+            self.wait_for(list(range(len(self.names))), len(self.names))
+        online = [(node, job) for node, job in self._for_all("greet") if node in self.idle_now()]
+        replies = [reply for reply in self.ask(online, {}, {}, self.grace) if reply.notes]
+        self._insist({client: why for reply in replies for client, why in reply.failures.items()})
 
     def negotiate(self) -> tuple[Agreement, Experiment]:
         s = self.settings
         self.wait_for(list(range(len(self.names))), len(self.names))
         told = {name: Holdings(**reply.notes) for name, reply in self._all("survey").items()}
-        lines, found = list[str](), dict[str, Findings]()
-        if not s.task:
-            self.schema = draft = agree(told, s).but(clients=self.names)
-            found = {name: Findings(**r.notes) for name, r in self._all("findings").items()}
+        self.schema = draft = None if s.task else agree(told, s).but(clients=self.names)
+        found = {name: Findings(**reply.notes) for name, reply in self._all("findings").items()}
+        lines = []
+        if draft:
             earlier = pretrained.earlier_schema(s.weights)
             fitted = fitting.fitted(draft, [*found.values()], self._moments, s, earlier)
             self.schema = named.fit(fitted, s)
             columns.find_all(self.schema.features, draft.features, "The sites' data")
+            told = {n: own.model_copy(update={"count": found[n].count}) for n, own in told.items()}
             lines = account.of_holdings(told, self.schema, draft, s)
             lines += account.notes(account.strangers({n: f.categories for n, f in found.items()}))
         agreement = Agreement(
             run=self.folder,
-            sizes={name: site.count for name, site in told.items()},
-            held_out=[site.held for site in found.values()] or None,
+            sizes={name: site.count for name, site in found.items()},
+            held_out=[site.held for site in found.values()],
+            scored=[site.scored for site in found.values()],
+            patients=[site.patients for site in found.values()],
             data=self.schema,
             fitted=True,
             account=lines,
@@ -121,6 +152,33 @@ class Sites(Nodes):
             needed = secure.threshold(len(costs), self.settings)
         ready = self.wait_for(list(costs), min(needed, len(costs)))
         return {self.node_ids[client]: [client] for client in ready}
+
+    def party(self, node: int, position: int) -> int:
+        return self.node_ids.index(node)
+
+    def finish(self, model: Model, note: Callable[[str], None]) -> None:
+        idle = self.idle_now()
+        work = [(node, job) for node, job in self._for_all("finish") if node in idle]
+        replies = zip(work, self.ask(work, model, {}, self.time_for(work)), strict=True)
+        done = {job.clients[0] for (_, job), reply in replies if not reply.failures}
+        if rest := [name for client, name in enumerate(self.names) if client not in done]:
+            note(f"The model has not reached {', '.join(rest)}. The same command sends it again.")
+
+    def idle_now(self) -> list[int]:
+        self.waiting()
+        return super().idle_now()
+
+    def waiting(self) -> None:
+        """Tells who is online, for `deploy status`."""
+        if time.monotonic() < self._looked + 1:
+            return
+        self._looked, online = time.monotonic(), set(self.grid.get_node_ids())
+        states = {
+            name: "online" for name, n in zip(self.names, self.node_ids, strict=True) if n in online
+        }
+        if states != self._states:
+            self._states = states
+            self.listener({"sites": states})
 
     def time_for(self, work: Work) -> float:
         return (self.settings.round_timeout or math.inf) + self.grace
@@ -171,4 +229,4 @@ class Sites(Nodes):
             return np.asarray(sum(reply.parts["moments"] for reply in replies))
         reply = secure.add(self, self._for_all("moments", **asked), {}, {}, s.node_timeout)
         self._insist(reply.failures)
-        return masks.from_digits(reply.parts["sum"]).reshape(3, -1)
+        return words.decode(reply.parts)["moments"]

@@ -1,7 +1,7 @@
 """Feeds the round from fedbloom's own nodes, and says what it came to."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,8 @@ from fedbloom.core.replies import Reply, part_shapes
 from fedbloom.core.round import Federation, Round
 from fedbloom.core.wire import Model, Vector
 from fedbloom.method import Method
-from fedbloom.privacy.masks import FixedPoint
+from fedbloom.privacy.noise import NoisySum
+from fedbloom.privacy.words import FixedPoint
 from fedbloom.runs.folder import Row
 from fedbloom.server import secure
 from fedbloom.server.nodes import Nodes, Work
@@ -24,6 +25,7 @@ class Training:
     federation: Federation
     nodes: Nodes
     sizes: Vector  # each client's training examples; negative where unknown
+    patients: Callable[[], Vector]  # and how many those are of
 
     def __post_init__(self) -> None:
         self.settings, self.eligible = self.nodes.settings, np.flatnonzero(self.sizes)
@@ -48,7 +50,7 @@ class Training:
         if (moved := round_.close()) and total.counts:
             row["clients"] = len(total.counts)
             row["train-loss"] = total.loss_sum / sum(total.counts.values())
-        return moved or model, self.method.published(number, row)
+        return moved or model, self.method.published(number, row, self.patients)
 
     def _work(self, round_: Round) -> Work:
         s, cohort = self.settings, round_.cohort
@@ -67,21 +69,20 @@ class Training:
         return zip((job.clients for _, job in work), replies, strict=True)
 
     def _masked(self, round_: Round, work: Work) -> Iterator[tuple[list[int], Reply]]:
-        s, secret = self.settings, round_.reducer.secret_cohort
-        if secret:  # such a cohort can be too small to mask anything, so the other nodes add zeros
-            idle = {node: self.nodes.job(kind="train") for node in self.nodes.idle()}
+        s, noise = self.settings, self.method.multiplier
+        if noise:  # such a cohort can be too small to mask anything, so all nodes take part
+            idle = {n: self.nodes.job(kind="train", round=round_.number) for n in self.nodes.idle()}
             work = list((idle | dict(work)).items())
         counts = np.where(self.sizes < 0, self.sizes.max(), self.sizes)
         loads = [sum(wire.weight(counts[c], s.weighting) for c in job.clients) for _, job in work]
         most = max([1.0, *loads]), s.local_epochs * math.ceil(counts.max() / s.batch_size)
         for _, job in work:
-            job.masked_range, job.adds_zeros = most, secret
-        self.nodes.expect_masked(work, round_.model, round_.config)
+            job.masked_range, job.noise = most, noise
         reply = secure.add(self.nodes, work, round_.model, round_.config, self.nodes.time_for(work))
-        if reply.parts:
-            fixed_point = FixedPoint(round_.shapes, round_.model, round_.layout, s, *most)
-            reply.parts = fixed_point.decode(reply.parts["sum"])
+        reply = FixedPoint(round_.shapes, round_.model, round_.layout, s, most, noise).decode(reply)
         yield [client for _, job in work for client in job.clients], reply
+        if isinstance(round_.reducer, NoisySum) and round_.total.counts:
+            round_.reducer.added = reply.notes["stayed"]
 
 
 def _traffic(round_: Round) -> int:

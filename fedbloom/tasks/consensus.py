@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from fedbloom.core.wire import Vector
-from fedbloom.data import columns, labels, readers, splits
-from fedbloom.data.examples import Data, Examples, Split
+from fedbloom.data import columns, labels, readers, splits, withholding
+from fedbloom.data.examples import Data, Examples
 from fedbloom.data.holdings import Findings, Holdings
 from fedbloom.data.listing import Listing, Reading, joined
 from fedbloom.data.problems import Problems
 from fedbloom.data.records import Records
 from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, RefusalError
-from fedbloom.models import named
+from fedbloom.models.named import decoding_size
 from fedbloom.settings import Settings
 from fedbloom.tasks import workload
 from fedbloom.tasks.supervised import Supervised
@@ -32,61 +31,94 @@ class SiteData:
         if len(source.train) > 1:
             raise DataError(f"{path} has several tables. A site trains on one: join them.")
         (listing,) = source.training(how).values()
-        self.told = Holdings.of(listing, how)
-        classes = tuple(map(labels.clean, settings.classes))
-        if schema and classes not in ((), schema.classes) and not how.old:
-            raise RefusalError("The server names other classes than this site's folder.")
+        everyone = np.arange(len(listing))
+        _check_enough(withholding.patients(listing, everyone, settings), settings)
+        self._told = Holdings.of(listing, how)
+        classes = tuple(map(labels.clean, settings.classes)) or self._told.classes
+        if self._told.classes:
+            named = withholding.named_classes(listing, [everyone], settings)
+            common = tuple(name for name in classes if labels.value_of(name) in named)
+            fewer = {"classes": common, "withheld": len(classes) - len(common)}
+            self._told = self._told.model_copy(update=fewer)
         if schema:
-            _check_choice(schema, listing)
-            listing = listing.agreeing(schema)
-        classes = schema.classes if schema else classes or self.told.classes
-        size = named.decoding_size(settings, schema)
+            listing, classes = self._as_agreed(listing, schema, how), schema.classes
+        size = decoding_size(settings, schema)
         self._all = Records.of(listing, classes, "is not among the run's classes", size, how)
         how.problems.stop()
         self.records = replace(self._all, listing=listing.named_as(schema)) if schema else self._all
-        self._client = client
-
-    @cached_property
-    def split(self) -> Split:
-        how, rows = self._all.how, self._all.order
+        rows = self._all.order
+        self.patients = withholding.patients(listing, rows, settings)
         if how.old:
-            return splits.at_client(np.arange(len(rows)), self._client, how.settings)
-        return splits.at_site(self._all.links(None), rows, self._client)
+            self.split = splits.at_client(np.arange(len(rows)), client, settings)
+        else:
+            self.split = splits.at_site(self._all.links(None), rows, client)
+        self._trained = rows[self.split[0]], self.patients[self.split[0]]
+        self._counts = counted(self._trained[1], self.patients[self.split[1]], settings)
 
-    @property
-    def trained(self) -> Vector:
-        return np.sort(self._all.order[self.split[0]])
+    def _as_agreed(self, listing: Listing, schema: Schema, how: Reading) -> Listing:
+        """The server's schema can order a site's features and leave some out, but never add one."""
+        offered = [name for name in listing.columns if listing.left_out.get(name) != "ignored"]
+        if not all(columns.match(schema.features, offered)):
+            raise RefusalError(
+                "The server names other columns than this site's folder lets it read."
+            )
+        if how.old:
+            return listing
+        listed = tuple(map(labels.clean, how.settings.classes))
+        told = {*map(labels.value_of, self._told.classes)}
+        dropped = schema.classes and not told <= {*map(labels.value_of, schema.classes)}
+        if listed not in ((), schema.classes) or dropped:
+            raise RefusalError("The server names other classes than this site's folder.")
+        listing = listing.agreeing(schema)
+        return (
+            listing if listed or schema.label else withholding.of_classes(listing, schema.classes)
+        )
 
     def holdings(self) -> Holdings:
-        images = self.records.images
-        return self.told.model_copy(update={"shape": images.pixels.shape[1:] if images else ()})
+        """Without its count, which beside the later one would show how many it withholds."""
+        shape = images.pixels.shape[1:] if (images := self.records.images) else ()
+        return self._told.model_copy(update={"shape": shape, "count": 0})
 
-    def findings(self, draft: Schema) -> Findings:
-        found = self.records.findings(self.trained, np.zeros_like(self.trained), draft)
-        return found.model_copy(update={"held": len(self.split[1])})
+    def findings(self, draft: Schema | None) -> Findings:
+        found = self.records.findings(*self._trained, draft) if draft else Findings()
+        return found.model_copy(update=self._counts.model_dump(exclude_defaults=True))
 
     def moments(self, names: Sequence[str], windows: Vector) -> Vector:
-        return self.records.moments(self.trained, names, windows)
+        return self.records.moments(*self._trained, names, windows)
+
+    def task(self, settings: Settings, schema: Schema) -> Task:
+        examples, clients = self.records.examples(schema), settings.num_clients
+        self.records.how.problems.stop()
+        members, none = [np.arange(len(examples))] * clients, examples.take(np.arange(0))
+        data = Data(
+            schema, examples, none, members, [self.split] * clients, [self.patients] * clients
+        )
+        return Supervised(settings, data)
 
 
-def _check_choice(schema: Schema, listing: Listing) -> None:
-    """The server's schema can order a site's features and leave some out, but never add one."""
-    offered = [name for name in listing.columns if listing.left_out.get(name) != "ignored"]
-    if not all(columns.match(schema.features, offered)):
-        raise RefusalError("The server names other columns than this site's folder lets it read.")
+def counted(trained: Vector, held: Vector, settings: Settings) -> Findings:
+    """Given whose each example is, among those that a site trains on and holds out."""
+    _check_enough(trained, settings)
+    return Findings(
+        count=len(trained) + len(held),
+        held=len(held),
+        scored=withholding.count(held) >= settings.min_examples,
+        patients=withholding.count(trained),
+    )
 
 
-def task_at_site(settings: Settings, schema: Schema | None, path: str, client: int) -> Task:
-    if settings.task:
-        task = workload.own_task(settings)
-        task.site_data = Path(path)
-        return task
-    assert schema is not None
-    site, clients = SiteData(path, client, settings, schema), settings.num_clients
-    examples = site.records.examples(schema)
-    site.records.how.problems.stop()
-    members, none = [np.arange(len(examples))] * clients, examples.take(np.arange(0))
-    return Supervised(settings, Data(schema, examples, none, members, [site.split] * clients))
+def _check_enough(whose: Vector, settings: Settings) -> None:
+    if withholding.count(whose) < settings.min_examples:
+        raise RefusalError(
+            f"This site trains on fewer patients than its min-examples, {settings.min_examples}, "
+            "so it sends nothing."
+        )
+
+
+def own_task_at_site(settings: Settings, path: str) -> Task:
+    task = workload.own_task(settings)
+    task.site_data = Path(path)
+    return task
 
 
 def task_at_server(settings: Settings, schema: Schema | None) -> Task:
@@ -96,7 +128,7 @@ def task_at_server(settings: Settings, schema: Schema | None) -> Task:
     if settings.test_data:
         how = Reading(settings, Problems(), schema)
         listing = joined(readers.source(settings.test_data).for_testing().testing(how), schema)
-        size, lacks = named.decoding_size(settings, schema), "is not among the run's classes"
+        size, lacks = decoding_size(settings, schema), "is not among the run's classes"
         test = Records.of(listing, schema.classes, lacks, size, how).examples(schema)
         how.problems.stop()
     return Supervised(settings, Data(schema, nothing, test))

@@ -1,7 +1,7 @@
 """Metrics as sums, so that clients' tallies add up to exactly the pooled result."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -97,6 +97,13 @@ class Tally:
 
     def _joined(self) -> list[Vector]:
         return [*map(np.concatenate, zip(*self.unranked, strict=True))]
+
+    def class_table(self, names: Sequence[str]) -> list[tuple[Any, ...]]:
+        """With its header. Classes are numbered unless `names` has one for each."""
+        table = self.per_class()
+        names = names if len(names) == self.classes else [*map(str, range(self.classes))]
+        rows = zip(names, *(column.tolist() for column in table.values()), strict=True)
+        return [("class", *table), *rows]
 
     def per_class(self) -> dict[str, Vector]:
         hits, true, predicted = (self.sums[name] for name in ("hits", "true", "predicted"))

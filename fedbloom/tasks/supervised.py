@@ -98,6 +98,9 @@ class Supervised(BuiltInTask):
     def holdout_split(self, client_id: int) -> Split | None:
         return self.data.splits[client_id] if self.data.splits else None
 
+    def patients(self, client_id: int) -> Vector | None:
+        return self.data.patients[client_id] if self.data.patients else None
+
     def train_data(self, client_id: int) -> Resident:
         return self._resident(self.data.train.take(self.data.members[client_id]), client_id)
 
@@ -120,6 +123,7 @@ class Supervised(BuiltInTask):
             labels=None if s.label else [train.labels[rows] for rows in members[:PLOTTED_CLIENTS]],
             checksum=total if s.format == 1 else checksum(*splits, test.rows, start=total),
             held_out=np.array([*map(len, splits)]) if splits else None,
+            scored=self.data.scored,
         )
 
     def _resident(self, examples: Examples, client: int | None) -> Resident:

@@ -22,6 +22,8 @@ class Survey:
     labels: list[Vector] | None  # of the first clients' examples, where they are known
     checksum: int
     held_out: Vector | None = None  # by each client, where the task splits them itself
+    scored: Vector | None = None  # whether each holds out enough to send its scores
+    patients: Vector | None = None  # that each site trains on
 
 
 def survey(train_data: Callable[[int], Dataset[Any]], clients: int, test: Any) -> Survey:

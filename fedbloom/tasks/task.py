@@ -72,6 +72,10 @@ class Task(ABC):
         """Change a training batch's inputs at random."""
         return inputs
 
+    def patients(self, client_id: int) -> Any:
+        """Whose each of a client's examples is, if some share one. Privacy then counts those."""
+        return None
+
     def holdout_split(self, client_id: int) -> "Split | None":
         """Which examples a client trains on and holds out, if not by lot. See `Survey.held_out`."""
         return None

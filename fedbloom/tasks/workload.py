@@ -1,5 +1,6 @@
 """A task made ready for a run: its data loaded once, and one model that all clients share."""
 
+import io
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -10,11 +11,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from fedbloom import references, seeds
+from fedbloom import files, references, seeds
 from fedbloom.core.layout import Layout, Role
 from fedbloom.core.wire import Model, Vector
 from fedbloom.data import splits
-from fedbloom.data.examples import checksum
+from fedbloom.data.examples import Split, checksum
+from fedbloom.data.groups import in_order
 from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, SettingsError, explained
 from fedbloom.kernels.serving import kernels_of
@@ -131,6 +133,13 @@ class Workload:
     def load_model(self, model: Model) -> None:
         tensors.load(self.model, list(model.values()), list(model))
 
+    def save_model(self, path: Path, model: Model) -> None:
+        self.load_model(model)
+        buffer = io.BytesIO()  # torch would report a full disk as a garbled RuntimeError
+        torch.save(saved.state_dict(self.model), buffer)
+        with files.replacing(path) as file:
+            file.write(buffer.getbuffer())
+
     def evaluate(self, data: Dataset[Any]) -> metrics.Tally:
         return metrics.total([self.score(data, self.stretches(data, 1)[0])])
 
@@ -168,6 +177,25 @@ class Workload:
 
     def held_out(self, client: int) -> Dataset[Any]:
         return self._data(client)[2]
+
+    def patients(self, client: int) -> Split:
+        """Whose each example is, among those trained on and those held out. Each counts from 0."""
+        whole, *parts = self._data(client)
+        told = self.task.patients(client)
+        whose = np.arange(batches.count(whole)) if told is None else np.asarray(told)
+        if whose.shape != (batches.count(whole),):
+            raise DataError("The task's patients() must give one value for each example.")
+        trained, held = (whose if p is whole else whose[vars(p)["indices"]] for p in parts)
+        return in_order(trained), in_order(held)
+
+    def patient_counts(self) -> Vector:
+        """How many each client trains on."""
+        if self.survey.patients is not None:
+            return self.survey.patients
+        if not own_method(self.task, "patients"):
+            return np.asarray(self.survey.sizes - self.held_out_sizes())
+        clients = np.flatnonzero(self.survey.sizes > 0).tolist()
+        return np.array([self.patients(client)[0].max() + 1 for client in clients])
 
     def held_out_sizes(self) -> Vector:
         told = self.survey.held_out

@@ -1,0 +1,46 @@
+"""What a site keeps to itself because too few of its patients share it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedbloom.core.wire import Vector
+from fedbloom.data import labels
+from fedbloom.data.groups import Links
+from fedbloom.data.listing import Listing, Texts
+from fedbloom.settings import Settings
+
+MOST_SITES = 50  # more clients than these are not taken for a deployment's sites
+
+
+def patients(listing: Listing, rows: Vector, settings: Settings) -> Vector:
+    """Whose each of one site's rows is."""
+    return Links(listing.identifiers, (), False, None, settings).patients(rows)
+
+
+def count(whose: Vector) -> int:
+    return len(np.unique(whose))
+
+
+def common(texts: Texts, rows: Vector, whose: Vector, least: int) -> dict[str, int]:
+    """The texts that so many patients hold among these rows, each with how many do."""
+    pairs = np.unique(whose * len(texts.values) + texts.codes[rows])
+    counts = np.bincount(pairs % len(texts.values)).tolist()
+    return {text: n for text, n in zip(texts.values, counts, strict=False) if text and n >= least}
+
+
+def named_classes(listing: Listing, sites: Sequence[Vector], settings: Settings) -> set[str]:
+    """Those that are common at one of the sites, each given by its rows, as `labels.value_of`."""
+    assert listing.labels is not None
+    texts = listing.labels.mapped(lambda label: labels.value_of(labels.clean(label)))
+    least = settings.min_examples
+    return {
+        n for rows in sites for n in common(texts, rows, patients(listing, rows, settings), least)
+    }
+
+
+def of_classes(listing: Listing, classes: Sequence[str]) -> Listing:
+    """Without the examples of any other class."""
+    assert listing.labels is not None
+    known = labels.positions(listing.labels.mapped(labels.clean), classes) >= 0
+    return listing if known.all() else listing.take(np.flatnonzero(known))
