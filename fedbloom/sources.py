@@ -20,6 +20,10 @@ from fedbloom.settings import CODE, Settings
 _INSTALLED = (sysconfig.get_path("stdlib"), f"{Path(__file__).parent}{os.sep}")
 
 
+class _WholeFiles(dict[str, str]):
+    """Texts by module that leave nothing out, not even what seems to be a `__main__` block."""
+
+
 def is_users(file: str) -> bool:
     installed = file.startswith(_INSTALLED) or re.search(r"(site|dist)-packages", file)
     return file.endswith(".py") and not installed
@@ -40,7 +44,7 @@ def checksums(modules: Iterable[str], things: Iterable[Any]) -> dict[str, int]:
 
 def of_settings(settings: Settings) -> dict[str, str]:
     """Of the modules that a run names and all that they import, by SHA-256. None is imported."""
-    texts: dict[str, str] = {}
+    texts = _WholeFiles()
     for reference in (getattr(settings, name) for name in CODE):
         if ":" in reference:
             _add_module(reference.partition(":")[0], texts)
@@ -57,7 +61,10 @@ def _add_module(name: str, texts: dict[str, str]) -> None:
         paths = [path for stem in stems for path in (stem / "__init__.py", Path(f"{stem}.py"))]
         for path in paths if inner else [Path(spec.origin or "")]:
             if name not in texts and is_users(str(path)) and path.is_file():
-                code = [*map(ast.unparse, _statements(path.read_bytes(), as_script=False))]
+                source, whole = path.read_bytes(), isinstance(texts, _WholeFiles)
+                code = map(
+                    ast.unparse, ast.parse(source).body if whole else _statements(source, False)
+                )
                 _add(name, "\n".join(code), name if path.stem == "__init__" else parent, texts)
                 _add_module(parent, texts)
 

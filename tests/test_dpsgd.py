@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 from federations import ALGORITHMS, Blobs, blobs, distance, quick
-from kits import deploy, edit, sent
+from kits import deploy, edit, sent, station
 from samples import hospitals, table
 from scipy import stats
 from test_privacy import Still
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedbloom import Task, simulate
+from fedbloom import Task, jobs, simulate
 from fedbloom.errors import DataError, QuorumError, SettingsError
 from fedbloom.privacy import accounting, dpsgd
 
@@ -235,6 +235,27 @@ def test_nothing_but_what_the_plan_names_leaves_without_noise(private):
     edit("*/config.toml", dp_public=["examples"])
     with pytest.raises(DataError, match="columns would leave without noise"):
         deploy()
+
+
+def test_a_schema_of_the_servers_choice_tells_nothing_of_the_records(private):
+    """Neither by an error at a far value, nor by who counts as one patient, nor by the checksum."""
+    private("--no-secure-aggregation")
+    asked = []
+    deploy(tamper=asked.append)
+    findings, query = (
+        next(m for m in asked if jobs.job_in(m).kind == k) for k in ("findings", "query")
+    )
+    north, schema = station("north"), jobs.job_in(query).data_schema
+
+    def answer(message, run, **changes):
+        job = json.loads((record := message.content.config_records[jobs.KEY])[jobs.KEY])
+        record[jobs.KEY] = json.dumps(job | {"folder": run, "data_schema": schema | changes})
+        return jobs.reply_in(north.answer(message, None).content.config_records[jobs.KEY]).notes
+
+    assert answer(findings, 16 * "a", identifiers=["Chol"])["patients"] == 72
+    count = len(schema["features"])
+    assert "model" in answer(query, 16 * "b", log=False, mean=[0] * count, std=[1e-20] * count)
+    assert "changed how the data is prepared" in answer(query, 16 * "b")["fatal"]
 
 
 def test_a_kit_must_list_the_classes_or_call_them_public(cli):

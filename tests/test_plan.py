@@ -7,18 +7,20 @@ import shutil
 import sys
 from pathlib import Path
 
+import kits
 import numpy as np
 import pytest
 from federations import distance
-from kits import deploy, edit, sent
-from samples import hospitals, table, table_rows, write
+from kits import Recorded, deploy, edit, sent, station
+from samples import SITE_KINDS, hospitals, table, table_rows, write
 from scipy import stats
 
 from fedbloom import jobs, load_model, predict, simulate
 from fedbloom.config import read_toml
+from fedbloom.core import wire
 from fedbloom.deploy import checks
 from fedbloom.deploy.kit import SiteFile
-from fedbloom.errors import DataError, QuorumError, SettingsError
+from fedbloom.errors import DataError, QuorumError, RefusalError, SettingsError
 from fedbloom.node.plan import _LOCAL, Asked, Plan
 from fedbloom.runs.folder import RunFolder
 from fedbloom.settings import DEFAULTS, FREE
@@ -97,12 +99,13 @@ def test_code_is_bound_by_its_checksum_with_all_that_it_imports(init, monkeypatc
     Path("inner.py").write_text("import torch\nnet = lambda: torch.nn.Linear(2, 3)")
     monkeypatch.syspath_prepend(Path.cwd())
     init("--model", "outer:net")
-    Path("inner.py").write_text("open('imported', 'w')")
+    with Path("inner.py").open("a") as file:
+        file.write("\nif __name__ != '__main__': open('imported', 'w')")
     with pytest.raises(DataError, match="the code of 'inner' is another"):
         deploy()
     plan = Plan(opened("west")[1].site(opened("west")[0]))
     honest = Asked(settings=plan.written, **plan.trusted.model_dump())
-    with pytest.raises(Exception, match="code of 'inner' at this site is not the server's"):
+    with pytest.raises(RefusalError, match="code of 'inner' at this site is not the server's"):
         plan.admit(honest)  # the site's own file has been changed
     assert "inner" not in sys.modules
 
@@ -126,6 +129,100 @@ def test_a_server_that_asks_for_a_sum_unmasked_gets_nothing(init, kind):
     asked = [line for line in sent("north") if line["kind"] == kind]
     assert asked
     assert all("all sums are masked" in str(line) and not line["arrays"] for line in asked)
+
+
+@pytest.mark.parametrize("changes", [{"clients": []}, {"noise": 1e-9}, {"round": 4}])
+def test_a_site_never_adds_zeros_that_would_bare_another(init, changes):
+    init()
+    with pytest.raises(QuorumError):
+        deploy(tamper=tampering("train", **changes))
+    assert not any(line["stage"] for line in sent("north") if line["kind"] == "train")
+
+
+@pytest.mark.parametrize("changes", [{"noise": 0.5}, {"noise": 0}, {"masked_range": [-7.99, 1]}])
+def test_a_site_adds_no_less_noise_than_its_plan_has(init, changes):
+    init("--dp-clip-norm", 1, "--dp-noise-multiplier", 1)
+    with pytest.raises(QuorumError, match="noise"):
+        deploy(tamper=tampering("train", **changes))
+
+
+def test_the_rounds_are_bound_where_they_decide_the_noise(init):
+    init("--dp-clip-norm", 1, "--dp-epsilon", 1)
+    with pytest.raises(DataError, match="num-server-rounds is 1 and not 3"):
+        deploy(num_server_rounds=1)
+
+
+def test_the_server_cannot_name_a_file(init):
+    def tamper(message):
+        message.content.config_records[jobs.KEY][wire.STATE_TO] = str(Path.cwd() / "outside")
+
+    init("--algorithm", "scaffold")
+    with pytest.raises(QuorumError):
+        deploy(tamper=tamper)
+    assert not Path("outside.npz").exists()
+
+
+def test_a_masked_run_goes_on_without_one_of_four_sites(init, monkeypatch):
+    for seed, name in enumerate("abcd"):
+        write(
+            f"{name}.csv", [["length", "mass", "label"], *table_rows(60 if seed % 3 else 30, seed)]
+        )
+    init("--node-timeout", 5, sites=",".join(f"{name}={name}.csv" for name in "abcd"))
+    rows = []
+
+    def listener(event):
+        if "row" in event:  # b leaves, and of the others only c holds out enough to be scored
+            rows.append(event["row"])
+            monkeypatch.setattr(Recorded, "get_node_ids", lambda _: [2, 4, 5])
+
+    deploy(listener)
+    assert [row["clients"] for row in rows] == [4, 3, 3]
+    assert "client-loss" not in rows[-1]
+
+
+def test_stragglers_at_sites_are_as_in_their_simulation(init):
+    settings = {"stragglers": 0.9, "local_epochs": 1, "batch_size": 8}
+    init(*(f"--{name.replace('_', '-')}={value}" for name, value in settings.items()))
+    expected = simulate(dataset="all.csv", client_column="site", **LIKE_SITES, **settings)
+    assert distance(deploy()[0], expected.state_dict) < 1e-6
+
+
+def test_approving_an_unmasked_run_changes_no_key(init):
+    init("--no-secure-aggregation")
+    plan = Plan(opened("west")[1].site(opened("west")[0]))
+    asked = Asked(
+        settings=plan.written | {"seed": 1}, sites=plan.trusted.sites | {"north": "other"}
+    )
+    with pytest.raises(RefusalError):
+        plan.admit(asked)
+    plan.approve(asked)
+    assert read_toml(Path("kit/west/trusted.toml"))["sites"] == plan.trusted.sites
+
+
+def test_a_new_run_loads_the_data_anew_and_a_bad_site_file_ends_no_site(init, monkeypatch):
+    init("--no-secure-aggregation")
+    kept, loads, load = {name: station(name) for name in SITE_KINDS}, [], consensus.SiteData
+    monkeypatch.setattr(kits, "station", kept.get)
+    monkeypatch.setattr(consensus, "SiteData", lambda *args: loads.append(args[1]) or load(*args))
+    deploy()
+    first = loads.count(0)
+    deploy(num_server_rounds=6)
+    assert loads.count(0) == 2 * first  # and not for each round
+    edit("north/site.toml", min_exampels=5)
+    with pytest.raises(DataError, match="north: SettingsError"):
+        deploy()
+
+
+def test_a_first_row_that_may_be_a_patient_is_never_sent_as_names(init):
+    for name in "ab":
+        rows = [
+            [f"P {i}", "Bern" if i % 2 else "Chur", "ill" if i % 3 else "well"] for i in range(60)
+        ]
+        write(f"{name}.csv", [["Jane Doe", "Nowhereville", "Huntington"], *rows])
+    init("--label-column", "last", sites="a=a.csv,b=b.csv")
+    with pytest.raises(DataError, match="a: DataError"):
+        deploy()
+    assert "Jane" not in str(sent("a"))
 
 
 def test_a_server_cannot_have_a_site_train_on_one_batch(init):

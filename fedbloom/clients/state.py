@@ -50,7 +50,7 @@ class DiskStore:
 
     def load(self, version: int) -> dict[str, Vector] | None:
         try:
-            with (self.folder / f"{version}.npz").open("rb") as file, np.load(file) as archive:
+            with (self.folder / f"{version:d}.npz").open("rb") as file, np.load(file) as archive:
                 return dict(archive)
         except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
             return None
@@ -58,14 +58,15 @@ class DiskStore:
     def save(self, version: int, state: Mapping[str, Any], keep: int) -> None:
         if self.abandoned and self.abandoned.is_set():
             return
+        new = self.folder / f"{version:d}.npz"  # the server names it, so it must be a number
         self.folder.mkdir(parents=True, exist_ok=True)
         for path in self.folder.glob("*.npz"):
             if path.stem != str(keep):
                 path.unlink(missing_ok=True)
         # No rename is needed: the server names this version only after the reply has arrived.
-        np.savez(self.folder / f"{version}.npz", **state)
+        np.savez(new, **state)
 
     def sync(self, version: int) -> None:
         """Make it safe from a power cut before the reply leaves. Sync the folders above too."""
-        if (path := self.folder / f"{version}.npz").exists():
+        if (path := self.folder / f"{version:d}.npz").exists():
             files.sync(path, self.folder)

@@ -178,7 +178,7 @@ class Contents:
         if self.how.known:
             named = found is None and identifiers.sign(name) >= Sign.INDEX
             return named or columns.key(name) in self._known_identifiers
-        found = found or self._judged(self._reader(i, Problems()))
+        found = found or self._judged(self._reader(i, Problems(ignored=True)))
         if isinstance(found, str):
             return found in (IDENTIFIER, COUNTER, RARE)
         return self._labels is not None and identifiers.gives_labels_away(found, self._labels)

@@ -41,6 +41,7 @@ class Data:
     members: Sequence[Vector] = ()  # each client's examples among `train`
     splits: Sequence[Split] = ()  # of each client's members, where the data decides them
     patients: Sequence[Vector] = ()  # whose each member is, where that matters
+    by_site: bool = False  # whether the clients are real sites, or could be
     scored: Vector | None = None  # in a simulation by site: whether each may send its scores
     account: Sequence[str] = ()  # how the user's files were read
 

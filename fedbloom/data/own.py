@@ -76,7 +76,13 @@ def load(
         testing, remarks = testing.take(~known[test.order]), remarks + said
     train.how.problems.stop()
     data = Data(
-        schema, examples.take(~dealt.for_test), testing, dealt.members, dealt.splits, patients
+        schema,
+        examples.take(~dealt.for_test),
+        testing,
+        dealt.members,
+        dealt.splits,
+        patients,
+        files.by_site,
     )
     if files.by_site and dealt.splits:
         held = [

@@ -14,8 +14,11 @@ class Problems:
     """Collects faults, so that several are reported at a time."""
 
     found: list[str] = field(default_factory=list)
+    ignored: bool = False
 
     def add(self, where: str, cause: str) -> None:
+        if self.ignored:
+            return
         self.found.append(f"{where}: {cause}")
         if len(self.found) >= _ENOUGH:
             self.stop()

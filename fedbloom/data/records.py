@@ -12,6 +12,7 @@ from fedbloom.data.examples import Examples, checksum
 from fedbloom.data.groups import Links
 from fedbloom.data.holdings import Findings
 from fedbloom.data.listing import Images, Listing, Reading
+from fedbloom.data.problems import Problems
 from fedbloom.data.schema import Schema
 
 
@@ -93,14 +94,16 @@ class Records:
     def examples(self, schema: Schema) -> Examples:
         """In their `order`."""
         rows, targets = self.order, self.labels
+        # Whether a value is too far for a scale of the server's choice would tell of it.
+        too_far = Problems(ignored=True) if self.how.settings.private else self.how.problems
         if schema.label:
             targets = (targets - schema.label.mean) / schema.label.std
             for row in np.flatnonzero(far := abs(targets) > features.FARTHEST)[:3].tolist():
                 cause = f"the label {self.labels[row]:g} is far beyond the training data."
-                self.how.problems.add(self.listing.places[row], cause)
+                too_far.add(self.listing.places[row], cause)
             targets = np.where(far, 0, targets).astype(np.float32)[:, None]
         if self.images is None:
-            inputs, total = features.encode(self.listing, schema, self.how.problems)
+            inputs, total = features.encode(self.listing, schema, too_far)
             return Examples(inputs, rows, targets, checksum(self.labels, start=total))
         images = self.images
         levels = schema.levels if images.pixels.dtype == np.uint16 else ()

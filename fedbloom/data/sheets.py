@@ -148,7 +148,7 @@ def _heads(first: Sequence[str], rest: Rows) -> bool:
     names = [cell for cell in first if cell]
     if len(names) > 2 and names == [str(i) for i in range(len(names))]:  # as pandas names them
         return True
-    votes = 0
+    votes, over_numbers = 0, False
     for i, cell in enumerate(first):
         below = [row[i] for row in rest if i < len(row) and row[i].lower() not in NO_NUMBER]
         if cell.lower() in GAPS or not below:
@@ -157,6 +157,12 @@ def _heads(first: Sequence[str], rest: Rows) -> bool:
             return True
         if 2 * sum(bool(_NUMERIC.fullmatch(text)) for text in below) > len(below):
             votes += -2 if _NUMERIC.fullmatch(cell) or cell.lower() in NO_NUMBER else 2
+            over_numbers = True
         elif 2 * len(set(below)) <= len(below):
             votes += -2 if cell in below else 1
+    if votes > 0 and not over_numbers:  # taken for a header, a patient would become public names
+        raise DataError(
+            "The table's first row may be a header or an example. If it is a header, give the "
+            "label's name as label-column. If not, add one."
+        )
     return votes > 0

@@ -61,14 +61,11 @@ def plan(home: Path, file: SiteFile) -> str:
 def data(home: Path, file: SiteFile) -> str:
     from fedbloom.data import account
     from fedbloom.node.plan import Plan
-    from fedbloom.node.station import Station
+    from fedbloom.node.station import Loaded
 
-    settings, station = Plan(site := file.site(home)).settings(), Station(lambda: site, print)
-    client = file.client_id
+    loaded = Loaded(site := file.site(home), Plan(site).settings(), file.client_id)
     with explained(FedbloomError, "The task fails"):
-        told = station.holdings(site, settings, client)
-        found = station.findings(site, settings, None, client, None)
-    return account.of_site(told, found)
+        return account.of_site(loaded.holdings(), loaded.findings())
 
 
 def key(home: Path, file: SiteFile) -> str:

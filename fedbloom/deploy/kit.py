@@ -41,7 +41,7 @@ _SERVER_README = """The server's part of a fedbloom deployment. Keep server.key 
 
 1. Install Caddy, and let the sites reach port {port} of {host}.
 2. Put the public key of each site that makes its own into sites/, as NAME.pub.
-3. Edit the experiment's settings in config.toml.
+3. The experiment is in config.toml. Sites must approve a change, except of the rounds or rates.
 4. Run it: fedbloom deploy start .
 
 The results go to run/. The same command continues a run that was stopped.

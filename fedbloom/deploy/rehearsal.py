@@ -25,7 +25,7 @@ def rehearse(kit: Path, given: Mapping[str, Any], listener: Listener) -> None:
     """Two rounds, unless `given` says otherwise. Only a run with its own `out` is kept."""
     with tempfile.TemporaryDirectory(prefix="fedbloom-rehearsal-") as name, ExitStack() as stack:
         copy = Path(name)
-        names = _copy_for_loopback(kit, copy, given)
+        names = _copy_for_loopback(kit, copy, {"num-server-rounds": 2, **given})
         for site in names:
             command = [sys.executable, "-m", "fedbloom", "deploy", "start", str(copy / site)]
             stack.enter_context(guarded(command, os.environ, copy / f"{site}.log"))

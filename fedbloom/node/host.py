@@ -117,6 +117,15 @@ class Host:
         check(reply, [client], *tally.form(tally.classes, "ranks" in tally.sums))
         return reply
 
+    def _work_share(self, client: int) -> float:
+        """A straggler stops early, but a site not before it has seen min-examples patients."""
+        s, share = self.settings, self.job.work_shares[client]
+        if share >= 1 or not self.workload.task.by_site:
+            return share
+        whose, epochs = self.workload.patients(client)[0], self.job.config.get("local-epochs")
+        rows = s.min_examples * int(np.bincount(whose).max()) + s.batch_size
+        return max(share, rows / (len(whose) * max(1, int(epochs or s.local_epochs))))
+
     def _train(self, client: int, abandoned: threading.Event) -> Reply:
         s, task = self.settings, self.workload.task
 
@@ -143,7 +152,7 @@ class Host:
             optimizer=optimizer,
             augment=augment if s.round_timeout else own_method(task, "augment"),
             kernels=s.kernels,
-            work_share=self.job.work_shares[client],
+            work_share=self._work_share(client),
         )
         self.workload.reset_scratch()
         seeds.seed_globals(s.seed, "train", self.job.round, client)

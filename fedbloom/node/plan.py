@@ -5,6 +5,7 @@ What trusted.toml leaves open, as it does in a kit of release 0.1, the first run
 """
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,22 +44,28 @@ class Asked(Trusted):
 
     settings: dict[str, Any]
 
+    @cached_property
+    def run(self) -> Settings:
+        return Settings.parse(self.settings)
+
 
 class Plan:
     def __init__(self, site: Site) -> None:
         self.site, self.trusted = site, Trusted.read(site.home)
         self.written = by_name(read_toml(site.home / "config.toml"))
+        self._shared = {name: value for name, value in self.written.items() if name not in _LOCAL}
 
     def settings(self, clients: int = 0, **free: Any) -> Settings:
-        clients = clients or len(self.trusted.sites) or MOST_SITES
-        site, shared = self.site, {k: v for k, v in self.written.items() if k not in _LOCAL}
+        site, clients = self.site, clients or len(self.trusted.sites) or MOST_SITES
         local = {"dataset": SITES, "data-dir": str(site.state), "num-clients": clients}
         own = {name: value for name, value in site.own.items() if name != "weights"}
-        if (weights := shared.get("weights")) and "weights" in site.own:
+        if (weights := self._shared.get("weights")) and "weights" in site.own:
             own["weights"] = site.own["weights"]
         elif _kind_of(weights) == _A_FILE:
             raise RefusalError("The run starts from a file of weights: set weights in site.toml.")
-        return Settings.parse(shared | free | local | own | {"min-examples": site.min_examples})
+        return Settings.parse(
+            self._shared | free | local | own | {"min-examples": site.min_examples}
+        )
 
     def admit(self, asked: Asked) -> Settings:
         """The settings to work with. They are the plan's, but for those that are free."""
@@ -68,15 +75,13 @@ class Plan:
                 f"The run is not this site's plan: {'; '.join(differences)}. To accept it, the "
                 "site runs `fedbloom deploy approve` on its folder."
             )
-        free = {name: asked.settings[name] for name in FREE - _LOCAL if name in asked.settings}
+        free = {name: asked.settings[name] for name in FREE if name in asked.settings}
         settings = self.settings(len(asked.sites), **free)
         if self.site.name not in asked.sites:
             raise RefusalError(f"The run has no site {self.site.name}, which is of another kit.")
         self.check_terms(settings)
         self._check_files(settings, asked)
-        sites = asked.sites if settings.secure_aggregation else self.trusted.sites
-        if (settled := Trusted(code=asked.code, sites=sites)) != self.trusted:
-            settled.write(self.site.home)
+        self._trust(asked)
         return settings
 
     def differences(self, asked: Asked) -> list[str]:
@@ -87,7 +92,7 @@ class Plan:
         if self.trusted.code:
             changed = {name for name, _ in asked.code.items() ^ self.trusted.code.items()}
             found += [f"the code of {name!r} is another" for name in sorted(changed)]
-        if (known := self.trusted.sites) and asked.settings.get("secure-aggregation"):
+        if (known := self.trusted.sites) and asked.run.secure_aggregation:
             if sorted(asked.sites) != sorted(known):
                 found.append(f"the sites are {sorted(asked.sites)} and not {sorted(known)}")
             renewed = [n for n, key in known.items() if key and asked.sites.get(n, key) != key]
@@ -95,15 +100,21 @@ class Plan:
         return found
 
     def approve(self, asked: Asked) -> None:
-        values = Settings.parse(asked.settings).values()
-        written = self.written | {name: values[name] for name in self._other_settings(asked)}
         try:
-            self._check_files(Settings.parse(asked.settings), asked)
+            self._check_files(asked.run, asked)
         except RefusalError as error:
             raise SettingsError(f"{error} Nothing was approved.") from None
+        values = asked.run.values()
+        written = self.written | {name: values[name] for name in self._other_settings(asked)}
         files.write(self.site.home / "config.toml", tomli_w.dumps(written))
-        Trusted(code=asked.code, sites=asked.sites).write(self.site.home)
+        self._trust(asked)
         (self.site.state / "asked.json").unlink()
+
+    def _trust(self, asked: Asked) -> None:
+        """Only a masked run's keys have been checked, or shown."""
+        sites = asked.sites if asked.run.secure_aggregation else self.trusted.sites
+        if (settled := Trusted(code=asked.code, sites=sites)) != self.trusted:
+            settled.write(self.site.home)
 
     def waiting(self) -> Asked:
         if not (path := self.site.state / "asked.json").exists():
@@ -115,14 +126,15 @@ class Plan:
 
     def _other_settings(self, asked: Asked) -> dict[str, tuple[Any, Any]]:
         """The run's value and the plan's, where the server may not choose."""
-        shared = {name: value for name, value in self.written.items() if name not in _LOCAL}
-        ours = Settings.parse(shared | {"dataset": SITES, "num-clients": MOST_SITES}).values()
-        theirs = Settings.parse(asked.settings).values()
+        ours = Settings.parse(self._shared | {"dataset": SITES, "num-clients": MOST_SITES}).values()
+        theirs = asked.run.values()
         for values in (ours, theirs):
             values["weights"] = _kind_of(values["weights"])
         if ours["model"] == "auto" and theirs["model"] in _AUTOMATIC_MODELS:
             theirs["model"] = "auto"
         bound = ours.keys() - FREE - _LOCAL - (self.site.own.keys() - {"weights"})
+        if ours["dp-epsilon"] and ours["dp-level"] == "client":  # they decide the noise
+            bound.add("num-server-rounds")
         return {n: (theirs[n], ours[n]) for n in ours if n in bound and theirs[n] != ours[n]}
 
     def _check_files(self, settings: Settings, asked: Asked) -> None:

@@ -7,7 +7,7 @@ noise to their sum. The optimizer and the algorithm's rule see only the result.
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -85,7 +85,7 @@ class _Gradients:
         model, plain = self._client.model, self._objective.cross_entropy
         if model not in _OPACUS_FITS:
             _OPACUS_FITS[model] = (plain or self._client.loss is squared_error) and self._agrees()
-        with self._opacus() if _OPACUS_FITS[model] else warnings.catch_warnings():
+        with self._opacus() if _OPACUS_FITS[model] else nullcontext():
             yield
 
     def clipped_sum(self, sample: list[Vector]) -> Tensor:

@@ -13,7 +13,7 @@ import json
 import math
 import secrets
 from collections.abc import Mapping
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -63,7 +63,7 @@ class Keys(_Hex):
 class Step(_Hex):
     """What the server tells a party, or a party the server. Each stage has its own fields."""
 
-    stage: str = ""  # "share", "mask", "confirm" or "unmask", after the party has sent its keys
+    stage: Literal["", "share", "mask", "confirm", "unmask"] = ""  # after a party has sent its keys
     keys: dict[NonNegativeInt, Keys] = {}
     form: Form = {}
     threshold: int = 0
@@ -110,11 +110,11 @@ class Party(_Hex):
     def share(self, told: Step, parts: Mapping[str, Vector], identity: Identity | None) -> Step:
         self._begin("share", after="keys")
         own, count = told.keys.get(self.number), len(told.keys)
-        _insist(own is not None and own.mask == _public(self.mask), "lacks this node's keys")
-        _insist(own is not None and own.channel == _public(self.channel), "lacks this node's keys")
+        mine = _public(self.channel), _public(self.mask)
+        _insist(own is not None and (own.channel, own.mask) == mine, "lacks this node's keys")
         public = {key for keys in told.keys.values() for key in (keys.channel, keys.mask)}
         _insist(len(public) == 2 * count <= 2 * MOST_NODES, "has keys twice, or too many")
-        enough = max(self.least, count // 2 + 1) <= told.threshold <= count
+        enough = max(self.least, majority(count)) <= told.threshold <= count
         _insist(enough, f"has a threshold of {told.threshold} among {count}")
         fits = all(told.form.get(name) == part.shape for name, part in parts.items())
         spare = size_of(told.form) - sum(part.size for part in parts.values())
@@ -209,6 +209,11 @@ def unmask(total: Vector, roster: Step, survivors: list[int], told: Mapping[int,
         for peer in survivors:
             key = _agreed(secret, roster.keys[peer].mask, b"mask")
             _add_mask(total, key, 1 if party < peer else -1)
+
+
+def majority(nodes: int) -> int:
+    """The least threshold. With less, the server could unmask a node."""
+    return max(2, nodes // 2 + 1)
 
 
 def size_of(form: Form) -> int:

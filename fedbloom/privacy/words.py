@@ -34,7 +34,7 @@ class FixedPoint:
         noise: float,
     ) -> None:
         """`noise` is the multiplier, if the nodes add noise."""
-        weight, steps = most[0] + 8 * noise, most[1]
+        weight, steps = max(1.0, most[0]) + 8 * noise, most[1]
         self._deviation = noise * s.dp_clip_norm
         scales: dict[str, Vector | float] = dict.fromkeys(shapes, 1.0)
         scales["buffers"] = flatten([_scale(array, steps) for array in layout.buffers(model)])

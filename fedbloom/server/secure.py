@@ -19,20 +19,24 @@ _LEFT = "it left secure aggregation"
 
 
 def threshold(nodes: int, settings: Settings) -> int:
-    """How many nodes must stay. With less than a majority, the server could unmask one."""
-    return max(2, nodes // 2 + 1, Quorum(float(settings.quorum)).needed(nodes))
+    """How many of them must stay."""
+    return max(masks.majority(nodes), Quorum(float(settings.quorum)).needed(nodes))
 
 
-def add(nodes: Nodes, work: Work, model: Model, config: Config, seconds: float) -> Reply:
+def add(
+    nodes: Nodes, work: Work, model: Model, config: Config, seconds: float, planned: int = 0
+) -> Reply:
     """One reply for all the nodes, with the sums of their words. It has none if too few stayed.
 
-    Its note "stayed" is the share of those that began to mask whose vectors are in the sum.
+    The threshold counts from the `planned` nodes, if more were than have work. The reply's
+    note "stayed" is the share of those that began to mask whose vectors are in the sum.
     """
-    attempt = _Sum(nodes, work, seconds)
+    planned = max(planned, len(work))
+    attempt = _Sum(nodes, work, seconds, threshold(planned, nodes.settings))
     try:
         return attempt.run(model, config)
     except _TooFewError:
-        cause = f"secure aggregation needs {attempt.needed} of the {len(work)} nodes, and had fewer"
+        cause = f"secure aggregation needs {attempt.needed} of the {planned} nodes, and had fewer"
     except (OverflowError, KeyError, ValueError):
         cause = "a node's shares in secure aggregation were wrong"
     everyone = {client: cause for _, job in work for client in job.clients}
@@ -44,9 +48,9 @@ class _TooFewError(Exception):
 
 
 class _Sum:
-    def __init__(self, nodes: Nodes, work: Work, seconds: float) -> None:
+    def __init__(self, nodes: Nodes, work: Work, seconds: float, needed: int) -> None:
         self.nodes, self.seconds = nodes, seconds
-        self.needed, self.failures = threshold(len(work), nodes.settings), dict[int, str]()
+        self.needed, self.failures = needed, dict[int, str]()
         self.parties = {nodes.party(node, i): (node, job) for i, (node, job) in enumerate(work)}
 
     def run(self, model: Model, config: Config) -> Reply:

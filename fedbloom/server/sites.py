@@ -110,7 +110,7 @@ class Sites(Nodes):
         """After a restart, each site has all of node-timeout to come back."""
         with suppress(QuorumError):
             self.wait_for(list(range(len(self.names))), len(self.names))
-        online = [(node, job) for node, job in self._for_all("greet") if node in self.idle_now()]
+        online = self._for_those_online("greet")
         replies = [reply for reply in self.ask(online, {}, {}, self.grace) if reply.notes]
         self._insist({client: why for reply in replies for client, why in reply.failures.items()})
 
@@ -146,6 +146,14 @@ class Sites(Nodes):
                 raise SettingsError(f"{name} builds another model: other layers or frozen weights.")
         return agreement, experiment
 
+    def assign(
+        self, kind: str, round_: int, costs: Mapping[int, float], apart: bool = False
+    ) -> Work:
+        if kind == "train":
+            return super().assign(kind, round_, costs, apart)
+        online = self._for_those_online(kind, round=round_)  # a score is not worth waiting for
+        return [(node, job) for node, job in online if job.clients[0] in costs]
+
     def hosts(self, costs: Mapping[int, float]) -> dict[int, list[int]]:
         needed = Quorum(float(self.settings.quorum)).needed(len(costs))
         if self.settings.secure_aggregation:
@@ -157,8 +165,7 @@ class Sites(Nodes):
         return self.node_ids.index(node)
 
     def finish(self, model: Model, note: Callable[[str], None]) -> None:
-        idle = self.idle_now()
-        work = [(node, job) for node, job in self._for_all("finish") if node in idle]
+        work = self._for_those_online("finish")
         replies = zip(work, self.ask(work, model, {}, self.time_for(work)), strict=True)
         done = {job.clients[0] for (_, job), reply in replies if not reply.failures}
         if rest := [name for client, name in enumerate(self.names) if client not in done]:
@@ -212,6 +219,10 @@ class Sites(Nodes):
     def _for_all(self, kind: str, **fields: object) -> Work:
         nodes = enumerate(self.node_ids)
         return [(node, self.job(kind=kind, clients=[i], **fields)) for i, node in nodes]
+
+    def _for_those_online(self, kind: str, **fields: object) -> Work:
+        idle = self.idle_now()
+        return [(node, job) for node, job in self._for_all(kind, **fields) if node in idle]
 
     def _all(self, kind: str, **fields: object) -> dict[str, Reply]:
         replies = list(self.ask(self._for_all(kind, **fields), {}, {}, self.settings.node_timeout))

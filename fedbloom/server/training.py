@@ -78,7 +78,9 @@ class Training:
         most = max([1.0, *loads]), s.local_epochs * math.ceil(counts.max() / s.batch_size)
         for _, job in work:
             job.masked_range, job.noise = most, noise
-        reply = secure.add(self.nodes, work, round_.model, round_.config, self.nodes.time_for(work))
+        planned = len(round_.cohort) if self.nodes.signed and not noise else 0  # a site is a client
+        seconds = self.nodes.time_for(work)
+        reply = secure.add(self.nodes, work, round_.model, round_.config, seconds, planned)
         reply = FixedPoint(round_.shapes, round_.model, round_.layout, s, most, noise).decode(reply)
         yield [client for _, job in work for client in job.clients], reply
         if isinstance(round_.reducer, NoisySum) and round_.total.counts:

@@ -69,7 +69,8 @@ class SiteData:
         dropped = schema.classes and not told <= {*map(labels.value_of, schema.classes)}
         if listed not in ((), schema.classes) or dropped:
             raise RefusalError("The server names other classes than this site's folder.")
-        listing = listing.agreeing(schema)
+        # Under privacy, the server has no say in who counts as one patient.
+        listing = listing.agreeing(schema.but(identifiers=()) if how.settings.private else schema)
         return (
             listing if listed or schema.label else withholding.of_classes(listing, schema.classes)
         )
@@ -91,7 +92,13 @@ class SiteData:
         self.records.how.problems.stop()
         members, none = [np.arange(len(examples))] * clients, examples.take(np.arange(0))
         data = Data(
-            schema, examples, none, members, [self.split] * clients, [self.patients] * clients
+            schema,
+            examples,
+            none,
+            members,
+            [self.split] * clients,
+            [self.patients] * clients,
+            by_site=True,
         )
         return Supervised(settings, data)
 
@@ -117,7 +124,7 @@ def _check_enough(whose: Vector, settings: Settings) -> None:
 
 def own_task_at_site(settings: Settings, path: str) -> Task:
     task = workload.own_task(settings)
-    task.site_data = Path(path)
+    task.site_data, task.by_site = Path(path), True
     return task
 
 

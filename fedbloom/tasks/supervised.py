@@ -72,7 +72,7 @@ def crop_and_flip(images: Tensor) -> Tensor:
 class Supervised(BuiltInTask):
     def __init__(self, settings: Settings, data: Data) -> None:
         super().__init__(settings, data.schema)
-        self.data, self.data_account = data, data.account
+        self.data, self.data_account, self.by_site = data, data.account, data.by_site
         self._stores: dict[int, Vector | Tensor] = {}
 
     @classmethod

@@ -31,6 +31,7 @@ class Task(ABC):
     classes: Sequence[str] = ()  # the labels' names, for tables and plots
     settings: "Settings"  # the run's, set before any method is called
     site_data: Path | None = None  # at a real site, the `data` of its site.toml
+    by_site: bool = False  # whether its clients are real sites, or are simulated as such
     evaluation_batch_size: int = 0  # at most; 0 is four times batch-size
     data_schema: "Schema | None" = None  # what inputs and outputs mean, for data.json and predict
     data_account: Sequence[str] = ()  # lines on how the data was read, shown before round 1
