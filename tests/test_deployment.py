@@ -240,9 +240,9 @@ def test_sites_run_no_bundle_and_refuse_what_is_not_their_plan(cli, start):
     status, said = run(*(f"--{k.replace('_', '-')}={v}" for k, v in other.items()))
     assert status == 1
     for told in (said, Path("north.out").read_text()):
-        assert "label-column is 'Sex' and not ''" in told
-        assert "dp-clip-norm is 1.0 and not 0.0" in told
-        assert "the code of 'mine' is another" in told
+        assert "label-column is 'Sex' where the plan has ''" in told
+        assert "dp-clip-norm is 1.0 where the plan has 0.0" in told
+        assert "the code of 'mine' has changed" in told
     assert "south: This site has a dp-budget" in said
     assert "west: This site trains on fewer patients than its min-examples, 500" in said
     assert not any(Path("kit", name, "mine.py.imported").exists() for name in names)
@@ -256,10 +256,10 @@ def test_sites_run_no_bundle_and_refuse_what_is_not_their_plan(cli, start):
             dp_epsilon=0,
             fraction_evaluate=1,
         )
-    assert "north: The run is not this site's plan: the code of 'mine' is another." in run()[1]
-    assert "put it in its folder" in cli("deploy", "approve", "kit/north")[2]
+    assert "north: The run is not this site's plan: the code of 'mine' has changed." in run()[1]
+    assert "put it in its folder" in cli("deploy", "approve", "kit/north", "--yes")[2]
     shutil.copy("kit/server/mine.py", "kit/north")
-    assert cli("deploy", "approve", "kit/north")[0] == 0
+    assert cli("deploy", "approve", "kit/north", "--yes")[0] == 0
     status, said = run()
     assert status == 0, said
     assert Path("kit/north/mine.py.imported").exists()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -269,3 +270,17 @@ def test_a_kit_must_list_the_classes_or_call_them_public(cli):
     assert "list the classes" in cli("deploy", "init", "kit", *options)[2]
     assert cli("deploy", "init", "kit", *options, "--dp-public=examples,columns,classes")[0] == 0
     assert "dp-budget = 2" in Path("kit/a/site.toml").read_text()
+
+
+def test_a_spent_budget_stops_the_check_and_a_new_run_before_round_1(private, cli):
+    private("--dp-budget", 1.001 * accounting.epsilon([accounting.Steps(1, 4, 3)], 1e-5))
+    deploy()
+    assert "FIX  data: This site has spent" in cli("deploy", "check", "kit/north")[1]
+    with pytest.raises(DataError, match=r"cannot start:\s+north: This site has spent"):
+        deploy()
+    assert ledger("north")[0]["times"] == 3
+
+
+def test_the_check_finds_a_category_that_privacy_needs_declared(private, cli):
+    private("--column-kinds=Sex = ['F', 'M']")
+    assert re.search(r"FIX  data: .*'Pain'", cli("deploy", "check", "kit/north")[1])

@@ -56,7 +56,7 @@ def test_another_run_is_refused_before_data_is_read_or_a_module_imported(
         deploy(**changes)
     for name, value in changes.items():
         for told in (str(caught.value), Path("kit/west/state/site.log").read_text()):
-            assert f"{name.replace('_', '-')} is {value!r} and not" in told
+            assert f"{name.replace('_', '-')} is {value!r} where the plan has" in told
     assert not Path("imported").exists()
 
 
@@ -70,15 +70,16 @@ def test_the_server_may_change_what_is_free(init):
 
 def test_approving_makes_the_refused_run_the_plan_and_no_other(init, cli):
     init()
-    assert "none to approve" in cli("deploy", "approve", "kit/north")[2]
+    assert "none to approve" in cli("deploy", "approve", "kit/north", "--yes")[2]
     with pytest.raises(DataError):
         deploy(algorithm="fednova")
     assert "it has refused a run in which algorithm is" in checks.plan(*opened("north"))
+    assert "that takes --yes" in cli("deploy", "approve", "kit/north")[2]
     for name in ("north", "south", "west"):
-        status, out, _ = cli("deploy", "approve", f"kit/{name}")
-        assert (status, "algorithm is 'fednova' and not 'fedavg'" in out) == (0, True)
+        status, out, _ = cli("deploy", "approve", f"kit/{name}", "--yes")
+        assert (status, "algorithm is 'fednova' where the plan has 'fedavg'" in out) == (0, True)
     deploy(algorithm="fednova")
-    with pytest.raises(DataError, match="algorithm is 'fedavg' and not 'fednova'"):
+    with pytest.raises(DataError, match="algorithm is 'fedavg' where the plan has 'fednova'"):
         deploy()
 
 
@@ -101,7 +102,7 @@ def test_code_is_bound_by_its_checksum_with_all_that_it_imports(init, monkeypatc
     init("--model", "outer:net")
     with Path("inner.py").open("a") as file:
         file.write("\nif __name__ != '__main__': open('imported', 'w')")
-    with pytest.raises(DataError, match="the code of 'inner' is another"):
+    with pytest.raises(DataError, match="the code of 'inner' has changed"):
         deploy()
     plan = Plan(opened("west")[1].site(opened("west")[0]))
     honest = Asked(settings=plan.written, **plan.trusted.model_dump())
@@ -148,7 +149,7 @@ def test_a_site_adds_no_less_noise_than_its_plan_has(init, changes):
 
 def test_the_rounds_are_bound_where_they_decide_the_noise(init):
     init("--dp-clip-norm", 1, "--dp-epsilon", 1)
-    with pytest.raises(DataError, match="num-server-rounds is 1 and not 3"):
+    with pytest.raises(DataError, match="num-server-rounds is 1 where the plan has 3"):
         deploy(num_server_rounds=1)
 
 
@@ -237,7 +238,7 @@ def test_a_key_that_the_server_swaps_is_refused(init, cli):
     Path("kit/west/node.key").unlink()
     cli("deploy", "key", "kit/west")
     shutil.copy("kit/west/west.pub", "kit/server/sites")
-    with pytest.raises(DataError, match=r"north: .*the key of 'west' is another"):
+    with pytest.raises(DataError, match=r"north: .*the key of 'west' has changed"):
         deploy()
 
 
@@ -275,18 +276,18 @@ def planted():
             name=[f"Jane Doe {name}{i}" for i in who],
             town=np.where(hers, "Nowhereville", rng.choice(["Bern", "Chur"], 150)),
             x=x,
-            rare=np.where(hers, "7654.321", ""),
+            rare=np.where(hers, [f"7654.3{i % 4}11 copies" for i in range(150)], ""),
             label=np.where(hers, "Huntington", np.where(x > 0, "ill", "well")),
         )
     return ",".join(f"{name}=set/{name}.csv" for name in "abc")
 
 
-def test_the_server_of_a_masked_run_receives_no_name_no_rare_value_and_only_noise(init):
+def test_the_server_of_a_masked_run_receives_no_name_no_rare_value_and_only_noise(init, cli):
     init("--algorithm", "scaffold", sites=planted())
     model, replies = deploy(out="run")
     texts = [reply.content.config_records[jobs.KEY][jobs.KEY] for reply in replies]
     kept = [path.read_bytes().decode("latin-1") for path in Path("run").rglob("*.*")]
-    assert not re.search(r"jane|nowhere|huntington|7654\.3", " ".join(texts + kept), re.I)
+    assert not re.search(r"jane|nowhere|huntington|7654\.3|copies", " ".join(texts + kept), re.I)
     assert "chur" in " ".join(texts)
     assert {json.loads(text)["loss_sum"] for text in texts} == {0}
     assert json.loads(Path("run/data.json").read_text())["mean"][2] == 0
@@ -302,6 +303,8 @@ def test_the_server_of_a_masked_run_receives_no_name_no_rare_value_and_only_nois
             for byte in vector.view(np.uint8).reshape(-1, 8).T:
                 assert stats.chisquare(np.bincount(byte, minlength=256)).pvalue > 1e-9
 
+    (results,) = Path("kit/b/results").iterdir()
+    assert cli("predict", results, "set/b.csv")[0] == 0  # with the unit that it withheld
     simulated = simulate(dataset="set", algorithm="scaffold", **LIKE_SITES)
     assert distance(model, simulated.state_dict) < 1e-6
 
@@ -319,7 +322,7 @@ def test_a_site_that_holds_out_too_few_sends_no_scores(init):
     events = []
     deploy(events.append)
     assert "evaluate" not in [line["kind"] for line in sent("north")]
-    assert "fewer than min-examples: 0 (north)." in str(events)
+    assert "and send no scores: 0 (north)." in str(events)
     expected = simulate(dataset="all.csv", client_column="site", **LIKE_SITES).history[-1]
     last = [event["row"] for event in events if "row" in event][-1]
     assert last["client-loss"] == pytest.approx(expected["client-loss"])
@@ -381,7 +384,7 @@ def test_sites_are_added_and_removed_without_touching_the_others_data_or_keys(in
         DataError, match=r"start:\n  south: .* the sites are \['east', 'north', 'south'\]"
     ):
         deploy()
-    assert cli("deploy", "approve", "kit/south")[0] == 0
+    assert cli("deploy", "approve", "kit/south", "--yes")[0] == 0
     model, _ = deploy()
     Path("set").mkdir()
     for name in ("east", "north", "south"):
@@ -417,3 +420,20 @@ def test_sites_that_write_their_labels_differently_are_refused_before_round_1(in
     init(sites="a=a.csv,b=b.csv")
     with pytest.raises(DataError, match="a has the label 'no', and b has '0'"):
         deploy()
+
+
+def test_the_record_shows_what_the_server_chose(init):
+    init(sites=hospitals())
+    deploy(batch_size=7)
+    asked = {line["kind"]: line["asked"] for line in sent("north")}
+    assert asked["train"]["batch-size"] == 7
+    assert asked["findings"]["data_schema"]["classes"] == ["ill", "well"]
+    assert len(asked["moments"]["windows"]) == len(asked["moments"]["measured"]) > 0
+
+
+def test_a_simulation_says_when_a_client_could_not_be_a_site(cli):
+    planted()
+    write("set/d.csv", [line.split(",") for line in Path("set/a.csv").read_text().split("\n")[:6]])
+    _, out, err = cli("run", "--dataset", "set", "--rounds", 1, "--out", "run")
+    assert len(json.loads(Path("run/data.json").read_text())["classes"]) == 3
+    assert "d has fewer patients than min-examples" in out + err

@@ -202,7 +202,9 @@ def with_names(init, *options):
 )
 def test_the_server_cannot_choose_what_a_site_reads(init, changes):
     with_names(init, "--secure-aggregation", "--classes", "bird,cat,dog")
-    with pytest.raises(DataError, match=r"a: The run is not this site's plan: .* and not"):
+    with pytest.raises(
+        DataError, match=r"a: The run is not this site's plan: .* where the plan has"
+    ):
         deploy(**changes)
     assert "not this site's plan" in Path("kit/a/state/site.log").read_text()
     kept = [path.read_bytes() for path in Path("kit/server").rglob("*") if path.is_file()]

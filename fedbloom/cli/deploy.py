@@ -47,7 +47,8 @@ def add_to(parent: options.Commands) -> None:
         )
     add("remove", _remove, "Take a site out of a kit.", "NAME").add_argument("site", metavar="NAME")
     add("status", _status, "On the server: who is online, and how far the run is.")
-    add("approve", _approve, "At a site: accept the run that it refused last.")
+    approve = add("approve", _approve, "At a site: show the run that it refused, and accept it.")
+    approve.add_argument("--yes", action="store_true", help="Do not ask first.")
     add("key", _key, "Make a site's key, in its folder.")
     add("check", _check, "Test a site's plan, data, versions and connection.")
     start = add("start", _start, "Start the server or a site, by its folder.", "[settings]")
@@ -107,10 +108,9 @@ def _approve(args: argparse.Namespace) -> None:
     plan = Plan(SiteFile.read(args.folder).site(args.folder))
     asked = plan.waiting()
     _say("\n  ".join(["In the run that was refused:", *plan.differences(asked)]))
-    if sys.stdin.isatty() and input("Make that the plan? [y/N] ").strip().lower() not in (
-        "y",
-        "yes",
-    ):
+    if not (args.yes or sys.stdin.isatty()):
+        raise SettingsError("Nothing was approved. Without a terminal, that takes --yes.")
+    if not (args.yes or input("Make that the plan? [y/N] ").strip().lower() in ("y", "yes")):
         raise SettingsError("Nothing was approved.")
     plan.approve(asked)
     _say("That is the plan now. Have the server start the run again.")

@@ -64,6 +64,15 @@ def rounded(low: float, high: float) -> tuple[float, float]:
     return black, float(np.ceil(high / step) * step)
 
 
+def check_declared(forms: Mapping[str, Feature], settings: Settings) -> None:
+    unlisted = [n for n, form in forms.items() if form.kind == "category" and not form.categories]
+    if settings.private and unlisted:
+        raise SettingsError(
+            f"{_DECLARE} the categories of {', '.join(map(repr, unlisted))} in column-kinds, as in "
+            f"\"'{unlisted[0]}' = ['a', 'b']\". Or name them in ignore-columns."
+        )
+
+
 def _forms(draft: Schema, found: Sequence[Findings], settings: Settings) -> dict[str, Feature]:
     """Without the columns that would give the model nothing."""
     counts = {name: Counter[str]() for name, f in draft.forms.items() if f.kind == "category"}
@@ -72,11 +81,7 @@ def _forms(draft: Schema, found: Sequence[Findings], settings: Settings) -> dict
         for name, found_there in site.categories.items():
             counts.get(name, Counter()).update(found_there)  # by how many sites name each
         gaps.update(site.gaps)
-    if settings.private and (unlisted := [n for n in counts if not draft.form(n).categories]):
-        raise SettingsError(
-            f"{_DECLARE} the categories of {', '.join(map(repr, unlisted))} in column-kinds, as in "
-            f"\"'{unlisted[0]}' = ['a', 'b']\". Or name them in ignore-columns."
-        )
+    check_declared(draft.forms, settings)
     forms = {}
     for name in draft.features:
         form = draft.form(name)

@@ -111,6 +111,13 @@ def _read(settings: Settings, size: cache.Size, stored: Schema | None) -> _Files
     clients, owners = labels.owners_of(listing, how.problems)
     sites = _sites(listing, owners, how) if draft.label_column else []  # only tables have one
     remarks = list(source.remarks)
+    sizes = [withholding.count(withholding.patients(listing, rows, settings)) for rows in sites]
+    if sites and min(sizes) < settings.min_examples:
+        sites = []
+        remarks.append(
+            f"{clients[np.argmin(sizes)]} has fewer patients than min-examples and could not be a "
+            "site, so no client withholds rare classes or scores"
+        )
     if sites and draft.classes and not settings.classes:
         named = withholding.named_classes(listing, sites, settings)
         if rare := [name for name in draft.classes if labels.value_of(name) not in named]:
@@ -137,15 +144,13 @@ def _read(settings: Settings, size: cache.Size, stored: Schema | None) -> _Files
 
 
 def _sites(listing: Listing, owners: Vector | None, how: Reading) -> list[Vector]:
-    """Each client's rows, if the data names a few clients that each could be a real site."""
+    """Each client's rows, if the data names as few clients as a deployment has sites."""
     s = how.settings
     if owners is None or how.old or s.partition not in ("auto", "natural"):
         return []
     if (clients := int(owners.max()) + 1) > withholding.MOST_SITES:
         return []
-    sites = partitions.members(owners, clients)
-    sizes = (withholding.count(withholding.patients(listing, rows, s)) for rows in sites)
-    return sites if min(sizes) >= s.min_examples else []
+    return partitions.members(owners, clients)
 
 
 def _test_listings(source: readers.Source, how: Reading) -> list[Listing]:

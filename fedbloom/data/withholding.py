@@ -8,6 +8,7 @@ from fedbloom.core.wire import Vector
 from fedbloom.data import labels
 from fedbloom.data.groups import Links
 from fedbloom.data.listing import Listing, Texts
+from fedbloom.data.schema import Feature
 from fedbloom.settings import Settings
 
 MOST_SITES = 50  # more clients than these are not taken for a deployment's sites
@@ -37,6 +38,16 @@ def named_classes(listing: Listing, sites: Sequence[Vector], settings: Settings)
     return {
         n for rows in sites for n in common(texts, rows, patients(listing, rows, settings), least)
     }
+
+
+def without_rare_units(listing: Listing, whose: Vector, least: int) -> dict[str, Feature]:
+    """Each column's form. A unit is text from its cells, unless it is a percent sign."""
+    forms = {name: column.form for name, column in listing.columns.items()}
+    for name, column in listing.columns.items():
+        worded = column.form.unit not in ("", "%")
+        if worded and count(whose[~np.isnan(np.asarray(column.numbers))]) < least:
+            forms[name] = column.form.model_copy(update={"unit": ""})
+    return forms
 
 
 def of_classes(listing: Listing, classes: Sequence[str]) -> Listing:

@@ -59,13 +59,16 @@ def plan(home: Path, file: SiteFile) -> str:
 
 
 def data(home: Path, file: SiteFile) -> str:
-    from fedbloom.data import account
+    from fedbloom.data import account, declared, fitting
     from fedbloom.node.plan import Plan
     from fedbloom.node.station import Loaded
 
-    loaded = Loaded(site := file.site(home), Plan(site).settings(), file.client_id)
+    loaded = Loaded(site := file.site(home), s := Plan(site).settings(), file.client_id)
     with explained(FedbloomError, "The task fails"):
-        return account.of_site(loaded.holdings(), loaded.findings())
+        told, found = loaded.holdings(), loaded.findings()
+    fitting.check_declared(told.features | declared.forms(s, list(told.features)), s)
+    loaded.check_budget(found.patients)
+    return account.of_site(told, found)
 
 
 def key(home: Path, file: SiteFile) -> str:
@@ -96,8 +99,8 @@ def server(home: Path, file: SiteFile) -> str:
     told = dict(word.partition("=")[::2] for word in response.text.split())
     if response.status_code != 200 or told.get("site") != file.name:
         raise SettingsError(
-            f"The server refuses this key: it is not registered for {file.name}. Send it "
-            f"{file.name}.pub, and have it start again."
+            f"The server refuses this key: it is not registered for {file.name}. Unless the site "
+            f"has been removed, send it {file.name}.pub, and have it start again."
         )
     for package, ours in versions().items():
         if (theirs := told.get(package)) != ours:

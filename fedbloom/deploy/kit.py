@@ -171,6 +171,8 @@ def init(
 
 
 def check_names(sites: Collection[str]) -> None:
+    if len(sites) < 2:
+        raise SettingsError("A kit needs at least 2 sites.")
     if len({name.lower() for name in [*sites, "server"]}) <= len(sites):
         raise SettingsError("Each site needs a name of its own, and none can be 'server'.")
 

@@ -19,7 +19,7 @@ from fedbloom.deploy import keys, proxy, status
 from fedbloom.deploy.kit import ServerFile
 from fedbloom.engines import bundle, flower, superlink
 from fedbloom.engines.guard import guarded
-from fedbloom.errors import EngineError, FedbloomError, SettingsError
+from fedbloom.errors import EngineError, QuorumError, RunFolderError, SettingsError
 from fedbloom.experiment import check_installed
 from fedbloom.method import method_for
 from fedbloom.runs.folder import RunFolder
@@ -56,7 +56,7 @@ def start(home: Path, given: Mapping[str, Any], listener: Listener) -> RunFolder
                 folder.write("config.toml", to_toml(settings.replace(out=""), folder.path))
         try:
             _serve(home, server, folder, fingerprints, status.keeping(home, folder, listener))
-        except (KeyboardInterrupt, FedbloomError) as error:
+        except (KeyboardInterrupt, EngineError, QuorumError, RunFolderError) as error:
             error.add_note("The same command continues the run.")
             raise
     return folder

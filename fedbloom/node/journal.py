@@ -7,6 +7,7 @@ from pathlib import Path
 from fedbloom import files, jobs
 from fedbloom.core.replies import Reply
 from fedbloom.jobs import Job
+from fedbloom.settings import FREE
 
 
 def record(path: Path, job: Job, stage: str, reply: Reply) -> None:
@@ -22,7 +23,15 @@ def record(path: Path, job: Job, stage: str, reply: Reply) -> None:
         "masked": bool(stage),
         "arrays": {name: f"{a.dtype}{list(a.shape)}" for name, a in reply.parts.items()},
         "content": json.loads(text),
+        "asked": _chosen(job),
     }
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(entry) + "\n")
     files.sync(path)
+
+
+def _chosen(job: Job) -> dict[str, object]:
+    """What the plan leaves to the server."""
+    if job.kind in ("train", "evaluate"):
+        return {name: value for name, value in job.settings.items() if name in FREE}
+    return job.model_dump(include={"data_schema", "measured", "windows"}, exclude_defaults=True)

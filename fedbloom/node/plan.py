@@ -86,17 +86,19 @@ class Plan:
 
     def differences(self, asked: Asked) -> list[str]:
         found = [
-            f"{name} is {theirs!r} and not {ours!r}"
+            f"{name} is {theirs!r} where the plan has {ours!r}"
             for name, (theirs, ours) in self._other_settings(asked).items()
         ]
         if self.trusted.code:
             changed = {name for name, _ in asked.code.items() ^ self.trusted.code.items()}
-            found += [f"the code of {name!r} is another" for name in sorted(changed)]
+            found += [f"the code of {name!r} has changed" for name in sorted(changed)]
         if (known := self.trusted.sites) and asked.run.secure_aggregation:
             if sorted(asked.sites) != sorted(known):
-                found.append(f"the sites are {sorted(asked.sites)} and not {sorted(known)}")
+                found.append(
+                    f"the sites are {sorted(asked.sites)} where the plan has {sorted(known)}"
+                )
             renewed = [n for n, key in known.items() if key and asked.sites.get(n, key) != key]
-            found += [f"the key of {name!r} is another" for name in renewed]
+            found += [f"the key of {name!r} has changed" for name in renewed]
         return found
 
     def approve(self, asked: Asked) -> None:

@@ -18,6 +18,7 @@ from fedbloom.errors import RefusalError
 from fedbloom.experiment import Experiment
 from fedbloom.isolation import isolated
 from fedbloom.jobs import Job
+from fedbloom.method import method_for
 from fedbloom.node import journal, masking, results, terms
 from fedbloom.node.app import app_of, failure
 from fedbloom.node.host import Host
@@ -51,6 +52,14 @@ class Loaded:
         if self.settings.task:
             return self.counts
         return self.data.findings(self.schema)
+
+    def check_budget(self, patients: int) -> None:
+        if steps := method_for(self.settings).private_steps(patients):
+            self.budget.check(steps)
+
+    @property
+    def budget(self) -> Budget:
+        return Budget.of(self.site.state, self.site.dp_budget, self.settings.dp_delta)
 
     @cached_property
     def counts(self) -> Findings:
@@ -136,6 +145,7 @@ class Station:
         workload, scored = loaded.experiment.workload, loaded.counts.scored
         terms.pin(folder, workload.survey.checksum)
         if job.kind == "query":
+            loaded.check_budget(loaded.counts.patients)
             trial(workload, [loaded.client])
             return Reply(notes={"model": workload.model_checksum()})
         host = Host(loaded.experiment, job, folder, loaded.site.redact)
@@ -164,13 +174,13 @@ class Station:
 
 def _pay(loaded: Loaded, job: Job) -> Budget | None:
     """For a round's training, under either level of differential privacy."""
-    method, site = loaded.experiment.method, loaded.site
+    method = loaded.experiment.method
     if job.masked and not job.noise >= 0.99 * method.multiplier:
         raise RefusalError("The server asks for less noise than this site's plan.")
     if not (steps := method.private_steps(loaded.counts.patients)):
         return None
-    (budget := Budget.of(site.state, site.dp_budget, loaded.settings.dp_delta)).charge(steps)
-    return budget
+    loaded.budget.charge(steps)
+    return loaded.budget
 
 
 def _stamp(site: Site) -> str:

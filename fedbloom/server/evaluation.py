@@ -48,7 +48,7 @@ class Evaluation:
         if self.workload.settings.fraction_evaluate and scored is not None and not scored.all():
             names = ", ".join(map(self.nodes.name, np.flatnonzero(~scored).tolist()))
             said.append(
-                f"Left out of the scores, as they hold out fewer than min-examples: {names}."
+                f"These clients hold out fewer than min-examples, and send no scores: {names}."
             )
         if self.held_out.any() and not self._cohort(1):
             said.append("Under secure aggregation, the clients' scores need two or more of them.")

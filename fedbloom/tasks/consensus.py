@@ -32,7 +32,7 @@ class SiteData:
             raise DataError(f"{path} has several tables. A site trains on one: join them.")
         (listing,) = source.training(how).values()
         everyone = np.arange(len(listing))
-        _check_enough(withholding.patients(listing, everyone, settings), settings)
+        _check_enough(whose := withholding.patients(listing, everyone, settings), settings)
         self._told = Holdings.of(listing, how)
         classes = tuple(map(labels.clean, settings.classes)) or self._told.classes
         if self._told.classes:
@@ -40,6 +40,8 @@ class SiteData:
             common = tuple(name for name in classes if labels.value_of(name) in named)
             fewer = {"classes": common, "withheld": len(classes) - len(common)}
             self._told = self._told.model_copy(update=fewer)
+        plain = withholding.without_rare_units(listing, whose, settings.min_examples)
+        self._told = self._told.model_copy(update={"features": plain})
         if schema:
             listing, classes = self._as_agreed(listing, schema, how), schema.classes
         size = decoding_size(settings, schema)
@@ -91,8 +93,11 @@ class SiteData:
         examples, clients = self.records.examples(schema), settings.num_clients
         self.records.how.problems.stop()
         members, none = [np.arange(len(examples))] * clients, examples.take(np.arange(0))
+        own = self.records.listing.columns  # whose withheld units `predict` needs here
+        units = {n: c.form.unit for n, c in own.items() if c.form.unit and not schema.form(n).unit}
+        forms = {n: schema.form(n).model_copy(update={"unit": unit}) for n, unit in units.items()}
         data = Data(
-            schema,
+            schema.but(forms=schema.forms | forms),
             examples,
             none,
             members,
@@ -118,7 +123,8 @@ def _check_enough(whose: Vector, settings: Settings) -> None:
     if withholding.count(whose) < settings.min_examples:
         raise RefusalError(
             f"This site trains on fewer patients than its min-examples, {settings.min_examples}, "
-            "so it sends nothing."
+            "so it sends nothing. Those whom it holds out do not count, nor those of a class that "
+            "no site names."
         )
 
 
