@@ -7,13 +7,15 @@ import re
 from typing import Any
 
 from fedbloom import references
-from fedbloom.core.algorithm import Algorithm
+from fedbloom.core.algorithm import Algorithm, check_choices
 from fedbloom.errors import SettingsError, explained
-from fedbloom.settings import UNDECLARED, Settings, by_name
+from fedbloom.settings import DEFAULTS, UNDECLARED, Settings, by_name
 from fedbloom.strategies.messages import refuse_flowers_ways
 
 # Options of an algorithm that are settings too.
 _SHARED = ("server_learning_rate", "server_momentum", "weighting", "quorum", "proximal_mu")
+# So are these, but the settings keep them as they were given: the algorithm's name says the rest.
+AXES = ("server_optimizer", "aggregation", "tolerate", "mixing", "personal")
 
 
 def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
@@ -27,6 +29,9 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
         )
     shared = [name for name in _SHARED if hasattr(kind, name)]
     chosen = {name: values[name] for name in shared if values[name] != "auto"}
+    chosen |= {
+        name: values[name] for name in AXES if values[name] != DEFAULTS[name.replace("_", "-")]
+    }
     options = {name.replace("-", "_"): value for name, value in settings.algorithm_options.items()}
     refuse_flowers_ways(kind, options, values)
     with explained(SettingsError, f"algorithm: cannot make {kind.__name__}"):
@@ -36,9 +41,12 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
             arguments = _arguments(found)
             algorithm = _copied(found, chosen | arguments, options, chosen)
     refuse_flowers_ways(kind, vars(algorithm), values)
+    check_choices(algorithm)
     own = {k: v for k in shared if (v := chosen.get(k, getattr(algorithm, k))) is not None}
     if found is not kind and "algorithm" in settings.objects:  # so that config.toml can repeat it
         own["algorithm_options"] = {k: v for k, v in arguments.items() if k not in shared}
+    if (algorithm.personal != "none" or algorithm.twin) and not settings.private:
+        own["fraction_evaluate"] = settings.fraction_evaluate or 1.0  # nothing else can score them
     unset = {name: usual for name, usual in UNDECLARED.items() if settings.values()[name] == "auto"}
     return algorithm, settings.replace(**unset | by_name(own))
 

@@ -21,6 +21,7 @@ class Experiment:
         self.method = method_for(settings.replace(out="", resume=""))
         self.workload = Workload(task(self.method.settings))
         self.settings = self.workload.settings
+        self.workload.set_personal(self.method.algorithm.personal)
         self.method.check(self.workload.layout)
         for optimizer in self.workload.own_optimizers:
             self.method.rule.check(optimizer)
@@ -41,6 +42,7 @@ class Experiment:
 
     def checked(self) -> "Experiment":
         s = self.settings
+        self.method.check_federation(self.workload)
         scored = s.patience and (s.fraction_evaluate or self.workload.test_data)
         if s.patience and not (scored and s.evaluate_every):
             raise SettingsError(

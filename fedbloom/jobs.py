@@ -29,6 +29,8 @@ class Job(BaseModel):
     round: int = 0
     clients: list[int] = []
     versions: dict[int, int] = {}  # of each client's state
+    owns: dict[int, int] = {}  # and of what it keeps for itself
+    attackers: list[int] = []  # among `clients`
     work_shares: dict[int, float] = {}
     # For sites:
     sites: dict[str, str] = {}  # each with its public key

@@ -21,7 +21,7 @@ from fedbloom.errors import DataError, RunFolderError, SettingsError, explained,
 from fedbloom.isolation import isolated
 from fedbloom.models import named, saved
 from fedbloom.runs.folder import RunFolder
-from fedbloom.settings import FOR_NEW_DATA, by_name
+from fedbloom.settings import FOR_NEW_DATA, SITES, by_name
 from fedbloom.tasks import workload
 from fedbloom.tasks.objective import Objective, cross_entropy
 from fedbloom.tasks.targets import target_of
@@ -55,10 +55,13 @@ class Predictions:
         yield from zip(*(cells for _, cells in columns), strict=True)
 
 
-def load_model(run: str | Path, file: str = "model.pt", *, model: Given = None) -> nn.Module:
+def load_model(
+    run: str | Path, file: str = "model.pt", *, model: Given = None, client: int | str | None = None
+) -> nn.Module:
     """The model of a run folder, in evaluation mode.
 
     It is loaded into `model`, if that is given. A function is called under the run's seed for one.
+    Where clients have models of their own, `client` is the name or the id of one.
     """
     folder = RunFolder(Path(run).absolute())
     folder.check_is_run()
@@ -66,6 +69,11 @@ def load_model(run: str | Path, file: str = "model.pt", *, model: Given = None) 
         raise RunFolderError(f"{run} has no {file}. To finish the run: {folder.resume_command}")
     with files.reading(path, f"This writes it again: {folder.resume_command}"):
         state = torch.load(path, weights_only=True)
+    if (folder.path / "personal").is_dir():
+        with files.reading(own := _personal_file(folder, client)):
+            state |= torch.load(own, weights_only=True)
+    elif client is not None:
+        raise SettingsError(f"All clients of {run} have the same model. Leave the client out.")
     advice = _PASS_IT if model is None else ""
     if model is None:
         model = _rebuilt(folder)
@@ -76,6 +84,20 @@ def load_model(run: str | Path, file: str = "model.pt", *, model: Given = None) 
     with explained(RunFolderError, f"{path} does not fit the model", advice):
         saved.restore(model, state)
     return model.eval()
+
+
+def _personal_file(folder: RunFolder, client: int | str | None) -> Path:
+    if folder.settings().dataset == SITES:
+        raise RunFolderError("Each site has its own model, in its results/. The server has none.")
+    names = _schema(folder).clients if (folder.path / "data.json").exists() else ()
+    ids = sorted(int(p.stem) for p in (folder.path / "personal").glob("[0-9]*.pt"))
+    known = {names[i] if names else str(i): i for i in ids}
+    if client is None:
+        some = ", ".join(list(known)[:12]) + ", ..." * (len(known) > 12)
+        raise SettingsError(f"Each client of this run has its own model. Give a client: {some}.")
+    if (found := known.get(client) if isinstance(client, str) else client) not in ids:
+        raise SettingsError(f"No client {client!r} has trained. {nearest(str(client), known)}")
+    return folder.path / "personal" / f"{found}.pt"
 
 
 def _rebuilt(folder: RunFolder) -> nn.Module:
@@ -104,6 +126,7 @@ def predict(
     file: str = "model.pt",
     *,
     model: Given = None,
+    client: int | str | None = None,
     **reading: Any,
 ) -> Predictions:
     """For a table's rows, a folder's images or one image, prepared as in training.
@@ -111,7 +134,7 @@ def predict(
     The other keywords are those settings of `FOR_NEW_DATA` in which it differs from the run's.
     """
     folder, problems = RunFolder(Path(run).absolute()), Problems()
-    objective = Objective(load_model(run, file, model=model), cross_entropy, None)
+    objective = Objective(load_model(run, file, model=model, client=client), cross_entropy, None)
     if odd := sorted(by_name(reading).keys() - set(FOR_NEW_DATA)):
         raise SettingsError(f"predict cannot set {odd[0]}. {nearest(odd[0], FOR_NEW_DATA)}")
     how = Reading(folder.settings().replace(**reading), problems, schema := _schema(folder), False)

@@ -24,6 +24,9 @@ from pydantic import (
 )
 
 from fedbloom.algorithms import ALGORITHMS
+from fedbloom.core.attacks import ATTACKS
+from fedbloom.core.optimizers import OPTIMIZERS
+from fedbloom.core.robust import AGGREGATIONS
 from fedbloom.errors import SettingsError, nearest
 
 DOWNLOADED = ("mnist", "fashion-mnist", "cifar10", "cifar100")
@@ -31,10 +34,16 @@ DATASETS = ("digits", *DOWNLOADED, "synthetic")
 PARTITIONS = ("auto", "iid", "dirichlet", "labels", "quantity", "natural")
 HUB = "hf:"
 SITES = "sites"  # the `dataset` of a deployment
-NOT_AT_SITES = ("dataset", "partition", "alpha", "labels-per-client", "client-column", "resume")
+NOT_AT_SITES = (
+    *("dataset", "partition", "alpha", "labels-per-client", "client-column", "resume"),
+    *("attack", "attackers", "attack-strength"),
+)
 CODE = ("task", "algorithm", "model", "partition")  # `module:attr`, or in Python an object
 _NAMES: dict[str, Collection[str]] = {
     "algorithm": ALGORITHMS,
+    "server_optimizer": ("auto", *OPTIMIZERS),
+    "aggregation": ("auto", "mean", *AGGREGATIONS),
+    "attack": ("none", *ATTACKS),
     "partition": PARTITIONS,
     "weighting": ("auto", "examples", "uniform"),
     "feature_scaling": ("auto", "standard", "log", "none"),
@@ -77,6 +86,10 @@ def _names(value: Any) -> Any:
     return items
 
 
+def _joined(value: Any) -> Any:
+    return (", ".join(names) or "none") if isinstance(names := _names(value), list) else str(value)
+
+
 def number_range(kind: object) -> tuple[float, float] | None:
     """The ends of a column-kind such as "0 to 100"."""
     with suppress(ValueError):
@@ -105,6 +118,7 @@ Auto = Literal["auto"]
 Share = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[str], BeforeValidator(_names)]
+Joined = Annotated[str, BeforeValidator(_joined)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 Options = Annotated[dict[str, bool | int | float | str | list[float]], BeforeValidator(_table)]
 Kinds = Annotated[dict[str, str | list[str | bool | int | float]], BeforeValidator(_column_kinds)]
@@ -128,13 +142,18 @@ class Settings(BaseModel):
 
     algorithm: str = _setting("fedavg", f"{', '.join(ALGORITHMS)}, or module:attr.")
     algorithm_options: Options = _setting(
-        "", "Keyword arguments for your own algorithm, as in 'beta1 = 0.9, tau = 0.001'."
+        "", "The algorithm's own options, as in 'beta1 = 0.9, tau = 0.001'."
     )
     proximal_mu: NonNegativeFloat | Auto = _setting(
         "auto", "FedProx's mu, usually 0.01.", free=True
     )
+    server_optimizer: str = _setting(
+        "auto", f"{', '.join(OPTIMIZERS)}. auto is the algorithm's own, usually sgd."
+    )
     server_learning_rate: PositiveFloat | Auto = _setting(
-        "auto", "Scales the server's step. auto is the algorithm's own, usually 1.", free=True
+        "auto",
+        "Scales the server's step. auto is the algorithm's own, or its optimizer's.",
+        free=True,
     )
     server_momentum: Momentum | Auto = _setting(
         "auto", "Momentum of the server's step. auto is the algorithm's own, usually 0.", free=True
@@ -142,6 +161,15 @@ class Settings(BaseModel):
     weighting: str = _setting(
         "auto", "A client's weight: examples, as is usual, or uniform.", free=True
     )
+    personal: Joined = _setting(
+        "auto", "What stays with each client: none, norm, head, all, or names of modules."
+    )
+    aggregation: str = _setting("auto", f"mean, as is usual, or {', '.join(AGGREGATIONS)}.")
+    tolerate: int = _setting(0, "Bad clients a round that a robust aggregation allows for.", ge=0)
+    mixing: bool = _setting(True, "Mix each update with its nearest before a robust aggregation.")
+    attack: str = _setting("none", f"{', '.join(ATTACKS)}: in a simulation, by the attackers.")
+    attackers: int = _setting(0, "How many clients attack. The seed chooses them.", ge=0)
+    attack_strength: float = _setting(0.0, "ALIE's z, or another's factor; 0 is the usual.", ge=0)
 
     dataset: str = _setting(
         "digits",
@@ -300,6 +328,8 @@ class Settings(BaseModel):
             )
         if self.classes and self.label_kind == "number":
             raise ValueError("A label that is a number has no classes. Leave one of them out.")
+        if self.attack != "none" and not self.attackers:
+            raise ValueError("An attack needs attackers: how many clients make it.")
         cohort = cohort_size(self.fraction_train, self.num_clients)
         if self.secure_aggregation and self.level != "client" and cohort < 2:
             raise ValueError("secure-aggregation needs two or more clients a round.")
@@ -336,6 +366,10 @@ class Settings(BaseModel):
         return self.dp_clip_norm > 0
 
     @property
+    def attacked(self) -> bool:
+        return self.attack != "none"
+
+    @property
     def level(self) -> str:
         """Of differential privacy, or empty text without it."""
         return self.dp_level if self.private else ""
@@ -363,6 +397,8 @@ class Settings(BaseModel):
             "labels-per-client": own or self.partition == "labels",
             "synthetic-alpha": own or synthetic,
             "synthetic-beta": own or synthetic,
+            "attackers": self.attacked,
+            "attack-strength": self.attack not in ("none", "label-flip"),
             "holdout": self.fraction_evaluate,
             "secure-range": self.secure_aggregation,
             "dp-delta": self.private,

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from federations import CLASSES, Bowls, Q, federate, quick, strategy
+from federations import CLASSES, Bowls, Q, distance, federate, quick, strategy
 from flwr.app import Context, RecordDict
 
+from fedbloom import simulate
 from fedbloom.engines.local import LocalGrid
 
 ROOT = Path(__file__).parents[1]
@@ -113,7 +114,7 @@ def test_keras_trains_under_fedavg(in_process):
 
 def test_a_new_app_runs_at_once_with_an_algorithm_of_its_own(cli, flwr_run, tmp_path):
     assert cli("new", "my-app")[0] == 0
-    shutil.copy(ROOT / "examples/algorithms/feddyn.py", "my-app")
+    shutil.copy(ROOT / "tests/fixtures/released-algorithms/feddyn.py", "my-app")
     config = 'algorithm="feddyn:FedDyn" algorithm-options="alpha=0.1" num-server-rounds=4'
     output = flwr_run(tmp_path / "my-app", f'{config} out="{tmp_path}/run"')
     assert float(re.search(r"Finished 4 rounds.* accuracy ([\d.]+)%", output)[1]) > 75
@@ -123,13 +124,40 @@ def test_a_new_app_runs_at_once_with_an_algorithm_of_its_own(cli, flwr_run, tmp_
 
 
 def example_run(name, rounds, options, **settings):
-    sys.path.insert(0, str(ROOT / "examples/algorithms"))
-    assert len((ROOT / f"examples/algorithms/{name.lower()}.py").read_text().splitlines()) < 60
-    settings |= {"algorithm": f"{name.lower()}:{name}", "algorithm_options": options}
+    sys.path[:0] = (
+        str(ROOT / "examples/algorithms"),
+        str(ROOT / "tests/fixtures/released-algorithms"),
+    )
+    settings |= {"algorithm": name if ":" in name else f"{name.lower()}:{name}"}
+    settings |= {"algorithm_options": options}
     return quick(Bowls(), num_clients=2, momentum=0, rounds=rounds, **settings).state_dict["x"]
 
 
-def test_fedadam_follows_its_paper():
+def test_fedams_follows_its_paper():
+    x, m, v, most = 0.0, 0.0, 0.0, 1e-6
+    for _ in range(5):
+        delta = np.mean([-0.01 * a * (x - b) for a, b in Q])
+        m, v = 0.9 * m + 0.1 * delta, 0.99 * v + 0.01 * delta**2
+        x += 0.01 * m / np.sqrt(most := max(most, v))
+    assert example_run("FedAMS", 5, "").item() == pytest.approx(x, rel=1e-9)
+
+
+def test_centred_clipping_bounds_each_clients_pull():
+    found = example_run("clipping:CentredClipping", 1, "radius = 0.1")  # of 0 and 0.12
+    assert found.item() == pytest.approx(0.05)
+
+
+def test_fedntd_is_fedavg_until_a_client_has_left_the_global_model():
+    sys.path.insert(0, str(ROOT / "examples/algorithms"))
+    for epochs in (1, 3):
+        settings = {"rounds": 2, "local_epochs": epochs, "batch_size": 999, "learning_rate": 0.5}
+        ours, plain = (
+            simulate(algorithm=name, **settings).state_dict for name in ("fedntd:FedNTD", "fedavg")
+        )
+        assert (distance(ours, plain) < 1e-6) == (epochs == 1)
+
+
+def test_the_released_example_of_fedadam_follows_its_paper():
     x, m, v = 0.0, 0.0, 1e-3**2
     for _ in range(5):
         delta = np.mean([-0.01 * a * (x - b) for a, b in Q])
@@ -138,7 +166,7 @@ def test_fedadam_follows_its_paper():
     assert example_run("FedAdam", 5, "eta = 0.3").item() == pytest.approx(x, rel=1e-9)
 
 
-def test_feddyn_follows_its_paper():
+def test_the_released_example_of_feddyn_follows_its_paper():
     (a, b), alpha = np.array(Q, float).T, 2.0
     x, h, g = 0.0, 0.0, np.zeros(2)
     for _ in range(4):

@@ -15,7 +15,6 @@ from torch import nn
 
 from fedbloom import load_model, predict, simulate, simulation
 from fedbloom.errors import DataError, FedbloomError, SettingsError
-from fedbloom.server import outputs
 
 
 @pytest.mark.parametrize(
@@ -158,7 +157,7 @@ def test_a_model_of_every_family_is_built_saved_and_reloaded(name):
     settings = {"dataset": "set", "model": name, "num_clients": 1, "freeze": True}
     with simulation.opened(settings) as (folder, experiment):
         workload = experiment.workload
-        outputs._save_model(folder.path / "model.pt", workload, workload.exchanged())
+        workload.save_model(folder.path / "model.pt", workload.exchanged())
         inputs, _ = workload.train_data(0)[0]
         expected = workload.model.eval()(inputs[None]).softmax(1).detach()
     found = predict(folder.path, "set/bird/0.png").probabilities

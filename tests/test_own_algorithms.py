@@ -379,4 +379,4 @@ def test_the_code_on_the_page_for_algorithms_is_that_of_the_examples():
     blocks = re.findall(r"```python\n(.*?)```", page, re.S)
     files = [path.read_text() for path in (ROOT / "examples/algorithms").glob("*.py")]
     assert all(text in blocks for text in files)
-    assert x(runpy.run_path(ROOT / "examples/algorithms/median.py")["Median"]) == 2.5
+    assert x(runpy.run_path(ROOT / "tests/fixtures/released-algorithms/median.py")["Median"]) == 2.5

@@ -5,4 +5,13 @@ ALGORITHMS = {
     "fedprox": "fedbloom.algorithms.fedprox:FedProx",
     "scaffold": "fedbloom.algorithms.scaffold:Scaffold",
     "fednova": "fedbloom.algorithms.fednova:FedNova",
+    "fedadam": "fedbloom.algorithms.fedopt:FedAdam",
+    "fedyogi": "fedbloom.algorithms.fedopt:FedYogi",
+    "fedadagrad": "fedbloom.algorithms.fedopt:FedAdagrad",
+    "feddyn": "fedbloom.algorithms.feddyn:FedDyn",
+    "moon": "fedbloom.algorithms.moon:Moon",
+    "fedbn": "fedbloom.algorithms.fedbn:FedBN",
+    "ditto": "fedbloom.algorithms.ditto:Ditto",
+    "local": "fedbloom.algorithms.baselines:Local",
+    "pooled": "fedbloom.algorithms.baselines:Pooled",
 }

@@ -8,7 +8,7 @@ class PlainSteps(LocalRule):
     """The optimizer's own steps."""
 
     name = "fedavg"
-    stateless = True
+    stateless = covers_personal = True
 
     @classmethod
     def check(cls, optimizer: object) -> None:

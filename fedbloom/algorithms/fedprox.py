@@ -1,11 +1,9 @@
 """FedProx (Li et al., MLSys 2020)."""
 
-import math
 from typing import Any
 
 from fedbloom.algorithms.rule import Correction, LocalRule
-from fedbloom.core.algorithm import Algorithm
-from fedbloom.errors import SettingsError
+from fedbloom.core.algorithm import Algorithm, require
 
 
 class ProximalTerm(LocalRule):
@@ -27,8 +25,7 @@ class FedProx(Algorithm):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        if not 0 <= self.proximal_mu < math.inf:
-            raise SettingsError(f"proximal_mu must be 0 or more, not {self.proximal_mu}.")
+        require(self, "proximal_mu", "0 or more")
 
     def instructions(self) -> dict[str, float]:
         return {"proximal-mu": self.proximal_mu}

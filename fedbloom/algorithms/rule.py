@@ -3,10 +3,10 @@
 import pkgutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     import torch
     from torch.optim import Optimizer
 
+    from fedbloom.clients.kept import Kept
     from fedbloom.clients.state import StateStore
     from fedbloom.models.tensors import Shared
 
-RULE_HOOKS = ("begin", "declare_correction", "before_step", "reply")
+RULE_HOOKS = ("begin", "declare_correction", "loss_term", "before_step", "reply")
 _DEFINED: dict[type["LocalRule"], int] = {}  # when each was; no entry is ever replaced
 
 
@@ -59,8 +60,17 @@ class Correction:
             torch._foreach_add_(gradients, [*self.shift])
 
 
+class Step(NamedTuple):
+    """A batch, and what a model made of it."""
+
+    inputs: Any
+    targets: Any
+    output: Any
+    features: "torch.Tensor"  # what went into the head, with a row for each example
+
+
 class LocalRule:
-    """An algorithm's client half, for one round. Override the first four methods as needed.
+    """An algorithm's client half, for one round. Override the first five methods as needed.
 
     A subclass becomes known by its `name`, which the server half gives as its `rule`.
     """
@@ -68,7 +78,13 @@ class LocalRule:
     name: ClassVar[str] = ""
     stateless: ClassVar[bool] = False  # keeps nothing between rounds; it is not inherited
     only_counts: ClassVar[bool] = False  # its `before_step` needs no gradient; it is not inherited
+    covers_personal: ClassVar[bool] = False  # its `parameters` include those; it is not inherited
 
+    model: "torch.nn.Module"
+    frozen: Callable[[Mapping[str, Vector]], Callable[[Any], Step]]  # a snapshot, to call on inputs
+    snapshot: Callable[[], dict[str, Vector]]  # a copy of the model's tensors, by name
+    global_parameters: "Callable[[], list[torch.Tensor]]"  # x, with a tensor for each parameter
+    _kept: "Kept"
     optimizer: "Optimizer"  # the one that is about to step
     stepping: dict[int, dict[str, Any]]  # its group, for each position in `parameters` it trains
 
@@ -78,6 +94,7 @@ class LocalRule:
             raise TypeError(f"{cls.__name__} needs a `name` of its own, for the server to ask for.")
         cls.stateless = vars(cls).get("stateless", False)
         cls.only_counts = vars(cls).get("only_counts", False)
+        cls.covers_personal = vars(cls).get("covers_personal", False)
         _DEFINED[cls] = time.perf_counter_ns()
 
     @classmethod
@@ -103,6 +120,10 @@ class LocalRule:
     def uses_gradients(cls) -> bool:
         return cls.before_step is not LocalRule.before_step and not cls.only_counts
 
+    @classmethod
+    def adds_to_loss(cls) -> bool:
+        return cls.loss_term is not LocalRule.loss_term
+
     def __init__(
         self, shared: "Shared", config: Mapping[str, Any], store: "StateStore | None"
     ) -> None:
@@ -123,12 +144,21 @@ class LocalRule:
         """What every step adds to the gradient. Called once, after `begin`."""
         return Correction()
 
+    def loss_term(self, step: Step) -> "torch.Tensor | None":
+        """What to add to this batch's loss. It is no part of the loss that is reported."""
+        return None
+
     def before_step(self) -> None:
         """Called before each optimizer step, after clipping and correction, with autograd off."""
 
     def reply(self, update: Vector) -> dict[str, Vector]:
         """The vectors whose weighted means the server needs. `update` is D_i = x - y_i."""
         return {"update": update}
+
+    @cached_property
+    def kept(self) -> dict[str, Any]:
+        """Arrays of any shape, or dicts of them, that last to the client's next round."""
+        return self._kept.values
 
     def gradients(self) -> "list[torch.Tensor]":
         """The parameters' gradients, to change in place. One that took no part gets zeros.

@@ -84,6 +84,7 @@ def _add_for_results(commands: options.Commands) -> None:
     predict.add_argument("folder", type=Path, metavar="DIR", help="A finished run's folder.")
     predict.add_argument("data", type=Path, metavar="DATA", help="A table, a folder or an image.")
     predict.add_argument("--best", action="store_true", help="Use best.pt, not model.pt.")
+    predict.add_argument("--client", metavar="NAME", help="Whose model, if each has its own.")
     predict.add_argument("--out", type=Path, metavar="FILE", help="A new CSV; else it is printed.")
     options.add_settings(predict, without=tuple(DEFAULTS.keys() - FOR_NEW_DATA))
 
@@ -136,7 +137,7 @@ def _predict(args: argparse.Namespace) -> None:
         raise SettingsError(f"{args.out} exists already. Choose another --out.")
     file = "best.pt" if args.best else "model.pt"
     reading = {name: value for name, value in vars(args).items() if name in FOR_NEW_DATA}
-    found = predict(args.folder, args.data, file, **reading)
+    found = predict(args.folder, args.data, file, client=args.client, **reading)
     for note in found.notes:
         print(f"Note: {legible(note)}.", file=sys.stderr)
     rows = found.rows()

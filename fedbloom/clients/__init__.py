@@ -1,8 +1,8 @@
 """Client halves for PyTorch: ready `NumPyClient`s, and `local_training` for your own loop."""
 
-from fedbloom.algorithms.rule import Correction, LocalRule
+from fedbloom.algorithms.rule import Correction, LocalRule, Step
 from fedbloom.clients.client import FedNovaClient, FedProxClient, ScaffoldClient, TorchClient
-from fedbloom.clients.hook import local_training
+from fedbloom.clients.hook import load_personal, local_training
 
 __all__ = [
     "Correction",
@@ -10,6 +10,8 @@ __all__ = [
     "FedProxClient",
     "LocalRule",
     "ScaffoldClient",
+    "Step",
     "TorchClient",
+    "load_personal",
     "local_training",
 ]

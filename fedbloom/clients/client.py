@@ -1,7 +1,7 @@
 """`NumPyClient`s for your own model and data."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedbloom.algorithms.rule import LocalRule
 from fedbloom.clients import loop, messages
-from fedbloom.clients.hook import FitReply, LocalTraining, rule_asked_for
+from fedbloom.clients.hook import FitReply, LocalTraining, load_personal, rule_asked_for
 from fedbloom.clients.shortcut import Shortcut
 from fedbloom.clients.state import StateStore
 from fedbloom.core.wire import Config, Vector
@@ -53,6 +53,8 @@ class TorchClient(NumPyClient):
     augment: Callable[[Any], Any] | None = None  # applied to each training batch's inputs
     work_share: float = 1.0  # a straggler stops after this share of its steps
     kernels: bool = True  # as the setting
+    personal: str | Sequence[str] = "none"  # as the setting. They stay in `context`
+    head: Sequence[str] = ()  # the layers that give the output; by default the last one declared
 
     rule: ClassVar[str | None] = None  # if set, any other algorithm is refused
 
@@ -76,7 +78,15 @@ class TorchClient(NumPyClient):
         objective, sent = self._objective(), (parameters, config)
         own = self.augment or self.collate or isinstance(self.train_data, DataLoader)
         bound, watchful = self.max_grad_norm, bool(own) or not objective.stock
-        with LocalTraining[FitReply](self.model, optimizers, sent, self.context, rule) as training:
+        with LocalTraining[FitReply](
+            self.model,
+            optimizers,
+            sent,
+            self.context,
+            rule,
+            personal=self.personal,
+            objective=objective,
+        ) as training:
             shortcut = Shortcut(objective, optimizers, training.follower, bound, watchful)
             loss = self._train(objective, optimizers, config, shortcut)
         return training, batches.count(self.train_data) if training.steps else 0, loss
@@ -95,6 +105,8 @@ class TorchClient(NumPyClient):
         if self.test_data is None:
             raise ProtocolError("Give this client test_data, or the strategy fraction_evaluate=0.")
         tensors.load(self.model, parameters, messages.names_in(config))
+        if self.context and self.personal != "none":
+            load_personal(self.model, self.context)
         objective = self._objective()
         tally = metrics.evaluate(objective, self.test_data, self.collate, 4 * self.batch_size)
         scores = tally.scores()
@@ -110,7 +122,7 @@ class TorchClient(NumPyClient):
         return messages.answer(message, *self.fit(*messages.read(message)))
 
     def _objective(self) -> Objective:
-        return Objective(self.model, self.loss, self.forward, self.kernels)
+        return Objective(self.model, self.loss, self.forward, self.kernels, self.head)
 
     def _optimizers(self, config: Config) -> list[torch.optim.Optimizer]:
         trainable = [p for p in self.model.parameters() if p.requires_grad]

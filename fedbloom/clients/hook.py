@@ -14,12 +14,16 @@ from fedbloom.algorithms.fedavg import PlainSteps
 from fedbloom.algorithms.rule import Correction, LocalRule, rule_named
 from fedbloom.clients import messages
 from fedbloom.clients.follower import Follower
+from fedbloom.clients.kept import Kept
 from fedbloom.clients.state import ContextStore, StateStore
+from fedbloom.clients.terms import Frozen
 from fedbloom.core import wire
 from fedbloom.core.layout import Role
 from fedbloom.core.wire import Config, Model, Vector
 from fedbloom.errors import ProtocolError
+from fedbloom.models import personal as own
 from fedbloom.models import tensors, wrappers
+from fedbloom.tasks.objective import Objective, cross_entropy
 
 FitReply: TypeAlias = tuple[list[Vector], int, Config]
 Sent: TypeAlias = tuple[list[Vector], Mapping[str, Any]]
@@ -44,13 +48,23 @@ class LocalTraining(Generic[ReplyT]):
         context: Context | StateStore | None,
         rule: type[LocalRule] | None = None,
         wrap: Callable[..., Any] = lambda *reply: reply,
+        personal: str | Sequence[str] = "none",
+        objective: Objective | None = None,
     ) -> None:
-        self._model, self._wrap = model, wrap
+        """Without an `objective`, the loop is the user's own."""
+        self._model, self._wrap, self._objective = model, wrap, objective
+        self._personal = own.find(model, personal, objective.head if objective else ())
         self._optimizers = None if optimizer is None else wrappers.real_optimizers(optimizer)
         self._store = ContextStore(context) if isinstance(context, Context) else context
         self._arrays, self._config = sent
         self._kind = rule or rule_named(rule_asked_for(self._config))
         self._plain = self._kind is PlainSteps  # then nothing needs the gradients
+        self.kept = Kept(self._store, self._config.get(wire.OWN_FROM))
+        if self._kind.adds_to_loss() and objective is None:
+            raise ProtocolError(
+                f"{self._kind.name} adds a term to the loss, which your own loop would leave out. "
+                "Use fedbloom.clients.TorchClient."
+            )
 
     @property
     def steps(self) -> int:
@@ -63,8 +77,15 @@ class LocalTraining(Generic[ReplyT]):
         self._loaded = [*self._tensors.values()]
         trained = model.parameters() if given is None else wrappers.parameters_of(given)
         self._layout = tensors.layout_of(self._tensors, trained)
-        self._shared = tensors.Shared(self._layout.shared(self._tensors))
+        ruled = self._layout.shared(self._tensors)
+        if self._personal:
+            names = (name for name, tensor in self._tensors.items() if id(tensor) in self._personal)
+            self._layout = self._layout.with_personal(names)
+            ruled = ruled if self._kind.covers_personal else self._layout.shared(self._tensors)
+            own.restore(model, self.kept.values.get(own.KEY, {}))
+        self._shared = tensors.Shared(ruled)
         self.rule = self._kind(self._shared, self._config, self._store)
+        self._offer(self.rule)
         self.follower = Follower(self.rule, self._plain, self._begin)
         self.follower.start(given)
         return self
@@ -76,7 +97,9 @@ class LocalTraining(Generic[ReplyT]):
         """What to return to Flower, for a client that trained on `num_examples` examples."""
         metrics = dict(metrics or {})
         if wire.RULE not in self._config:  # a strategy that only averages, and wants a model
-            arrays = [array.copy() for array in self._trained().values()]
+            after, sent = self._trained(), dict(zip(self._tensors, self._arrays, strict=True))
+            after |= {name: sent[name] for name in self._keep(after)}
+            arrays = [array.copy() for array in after.values()]
         else:
             parts = self.parts(num_examples) or {"update": np.zeros(0)}
             arrays = list(parts.values())
@@ -101,7 +124,32 @@ class LocalTraining(Generic[ReplyT]):
         changes = self._layout.changes(before, after, self._shared.dtype)
         parts = {**self.rule.reply(changes["update"]), "buffers": changes["buffers"]}
         self.rule.save_state()
+        self._keep(after)
         return parts
+
+    def _keep(self, trained: Model) -> list[str]:
+        """Returns the names of the personal tensors."""
+        if names := self._layout.named(Role.PERSONAL):
+            self.kept.values[own.KEY] = {name: trained[name] for name in names}
+        self.kept.save(self._config)
+        return names
+
+    def _offer(self, rule: LocalRule) -> None:
+        state, arrays, parameters = self._tensors, self._arrays, self._shared.parameters
+
+        def global_parameters() -> list[torch.Tensor]:
+            sent = dict(zip(map(id, state.values()), arrays, strict=True))
+            return [torch.empty_like(p).copy_(torch.from_numpy(sent[id(p)])) for p in parameters]
+
+        offered = {
+            "model": self._model,
+            "_kept": self.kept,
+            "global_parameters": global_parameters,
+            "snapshot": lambda: {name: tensors.as_numpy(t).copy() for name, t in state.items()},
+            "frozen": Frozen(self._objective or Objective(self._model, cross_entropy, None)),
+        }
+        # A user's rule may have a member of its own by such a name.
+        vars(rule).update({name: it for name, it in offered.items() if not hasattr(rule, name)})
 
     def _begin(self) -> Correction:
         """A loop that makes its optimizer may first move the model to a device, or change it.
@@ -139,7 +187,7 @@ class LocalTraining(Generic[ReplyT]):
             raise ProtocolError(f"{rule.name} was not applied, as {which} took no step. {advice}")
         stepped = set(map(id, compress(rule.parameters, rule.parameter_steps)))
         for (name, tensor), loaded in zip(self._tensors.items(), self._loaded, strict=True):
-            if tensor.requires_grad and id(loaded) not in stepped:
+            if tensor.requires_grad and id(loaded) not in stepped | self._personal:
                 began = torch.from_numpy(before[name]).to(tensor)
                 if not torch.equal(began, tensor):
                     raise ProtocolError(
@@ -155,6 +203,7 @@ def local_training(
     optimizer: Optimizers,
     received: Message,
     context: Context | StateStore | None,
+    personal: str | Sequence[str] = "none",
 ) -> LocalTraining[Message]: ...
 
 
@@ -164,6 +213,7 @@ def local_training(
     optimizer: Optimizers,
     received: Sent,
     context: Context | StateStore | None,
+    personal: str | Sequence[str] = "none",
 ) -> LocalTraining[FitReply]: ...
 
 
@@ -172,6 +222,7 @@ def local_training(
     optimizer: Optimizers,
     received: Message | Sent,
     context: Context | StateStore | None,
+    personal: str | Sequence[str] = "none",
 ) -> LocalTraining[Any]:
     """Wrap your own training loop in the algorithm that the server asked for.
 
@@ -181,9 +232,16 @@ def local_training(
 
     Entering loads the global model. `optimizer` may be a list, or None if the block makes its
     own. `received` is the `Message`, or `(parameters, config)` in a `NumPyClient`; `reply` then
-    gives a `Message`, or what `fit` returns.
+    gives a `Message`, or what `fit` returns. The `personal` tensors stay in `context`.
     """
     if isinstance(received, Message):
         wrap = partial(messages.answer, received)
-        return LocalTraining(model, optimizer, messages.read(received), context, wrap=wrap)
-    return LocalTraining(model, optimizer, received, context)
+        sent = messages.read(received)
+        return LocalTraining(model, optimizer, sent, context, wrap=wrap, personal=personal)
+    return LocalTraining(model, optimizer, received, context, personal=personal)
+
+
+def load_personal(model: nn.Module, context: Context | StateStore) -> None:
+    """Put this client's personal tensors into a model that holds the global one."""
+    store = ContextStore(context) if isinstance(context, Context) else context
+    own.restore(model, Kept(store).values.get(own.KEY, {}))

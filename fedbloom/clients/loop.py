@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fedbloom.algorithms.rule import LocalRule, Step
 from fedbloom.clients.shortcut import Shortcut
 from fedbloom.models import wrappers
 from fedbloom.tasks.batches import Batch
@@ -52,8 +53,8 @@ def train(
         for owner in clearing:
             owner.zero_grad()
         with _lone_example(norms) if size == 1 else nullcontext():
-            loss = objective.loss(objective.output(objective.inputs(inputs, targets)), targets)
-            loss.backward()
+            loss, term = _losses(objective, shortcut.rule, inputs, targets)
+            (loss if term is None else loss + term).backward()
         if max_grad_norm:
             clip([p.grad for p in parameters if p.grad is not None], max_grad_norm)
         for optimizer in optimizers:
@@ -62,6 +63,17 @@ def train(
             losses.append((loss.detach(), size))
     examples = sum(size for _, size in losses)
     return math.fsum(float(loss) * size for loss, size in losses) / examples if losses else math.nan
+
+
+def _losses(
+    objective: Objective, rule: LocalRule, inputs: Any, targets: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The batch's own loss, and the rule's term."""
+    given = objective.inputs(inputs, targets)
+    if not rule.adds_to_loss():
+        return objective.loss(objective.output(given), targets), None
+    step = Step(inputs, targets, *objective.tapped(given))
+    return objective.loss(step.output, targets), rule.loss_term(step)
 
 
 @contextmanager

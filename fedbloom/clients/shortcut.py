@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fedbloom.algorithms.rule import Step
 from fedbloom.clients.follower import Follower
 from fedbloom.core.wire import Vector
+from fedbloom.kernels.layer import flat
 from fedbloom.models.sgd import SGD
 from fedbloom.tasks.collation import to_device
 from fedbloom.tasks.objective import Objective
@@ -32,6 +34,7 @@ class Shortcut:
     ) -> None:
         self._objective, self._optimizers = objective, optimizers
         self._follower, self._bound, self._watchful = follower, bound, watchful
+        self.rule, self._tapped = follower.rule, follower.rule.adds_to_loss()
         self._chains: dict[object, Chain | None] = {}
 
     def step(self, inputs: Any, targets: Any) -> float | None:
@@ -61,6 +64,8 @@ class Shortcut:
         if self._watchful:
             self._descent.read_rates()
         loss, gradient = found
+        if self._tapped:
+            gradient = gradient + self._of_term(chain, chain.tapped(kept), inputs, targets, output)
         self._descent.step(chain, kept, gradient, self._bound)
         self._follower.count(self._optimizers[0], self._groups)
         return loss
@@ -68,7 +73,7 @@ class Shortcut:
     def _chain(self, inputs: Tensor) -> "Chain | None":
         kind = inputs.shape, inputs.dtype, inputs.layout, inputs.is_cpu
         if kind not in self._chains or self._watchful:
-            self._chains[kind] = self._objective.chain(inputs)
+            self._chains[kind] = self._objective.chain(inputs, self._tapped)
         return self._chains[kind]
 
     def _any_loss(self, chain: "Chain", output: Vector, targets: Any) -> tuple[float, Vector]:
@@ -78,6 +83,19 @@ class Shortcut:
         loss.backward()
         gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
         return loss.item(), gradient.contiguous().numpy().reshape(-1)
+
+    def _of_term(
+        self, chain: "Chain", tap: list[Vector], inputs: Tensor, targets: Any, output: Vector
+    ) -> Vector | float:
+        """The gradient of the rule's term by the output. That by the features goes to the tap."""
+        leaf = torch.from_numpy(output.reshape(chain.shape)).requires_grad_()
+        features = torch.from_numpy(tap[0].reshape(len(inputs), -1)).requires_grad_()
+        term = self.rule.loss_term(Step(inputs, targets, chain.ended(leaf), features))
+        if term is not None and term.requires_grad:
+            term.backward()
+        if features.grad is not None:
+            tap.append(flat(features.grad.contiguous()))
+        return 0.0 if leaf.grad is None else flat(leaf.grad.contiguous())
 
     @cached_property
     def _groups(self) -> dict[int, dict[str, Any]]:

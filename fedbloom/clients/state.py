@@ -21,24 +21,30 @@ class StateStore(Protocol):
     def save(self, version: int, state: Mapping[str, Vector], keep: int) -> None:
         """Store a new version, and drop all others but `keep`."""
 
+    def own(self) -> "StateStore":
+        """A store beside this one, for what the server sums nothing of."""
+
 
 @dataclass(frozen=True)
 class ContextStore:
     """In Flower's `context.state`, which lasts as long as the node and the run."""
 
     context: Context
-    _PREFIX = "fedbloom.state."
+    prefix: str = "fedbloom.state."
+
+    def own(self) -> "ContextStore":
+        return ContextStore(self.context, "fedbloom.own.")
 
     def load(self, version: int) -> dict[str, Vector] | None:
-        record = self.context.state.array_records.get(f"{self._PREFIX}{version}")
+        record = self.context.state.array_records.get(f"{self.prefix}{version}")
         return None if record is None else {name: a.numpy() for name, a in record.items()}
 
     def save(self, version: int, state: Mapping[str, Vector], keep: int) -> None:
         records = self.context.state
         for key in list(records):
-            if key.startswith(self._PREFIX) and key != f"{self._PREFIX}{keep}":
+            if key.startswith(self.prefix) and key != f"{self.prefix}{keep}":
                 del records[key]
-        records[f"{self._PREFIX}{version}"] = ArrayRecord({k: Array(v) for k, v in state.items()})
+        records[f"{self.prefix}{version}"] = ArrayRecord({k: Array(v) for k, v in state.items()})
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,9 @@ class DiskStore:
 
     folder: Path
     abandoned: threading.Event | None = None  # once set, a later round's state must not be touched
+
+    def own(self) -> "DiskStore":
+        return DiskStore(self.folder / "own", self.abandoned)
 
     def load(self, version: int) -> dict[str, Vector] | None:
         try:
@@ -68,5 +77,6 @@ class DiskStore:
 
     def sync(self, version: int) -> None:
         """Make it safe from a power cut before the reply leaves. Sync the folders above too."""
-        if (path := self.folder / f"{version:d}.npz").exists():
-            files.sync(path, self.folder)
+        for folder in (self.folder, self.own().folder):
+            if (path := folder / f"{version:d}.npz").exists():
+                files.sync(path, *dict.fromkeys([folder, self.folder]))

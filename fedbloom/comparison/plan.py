@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import pkgutil
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Plan(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    algorithms: list[str] = Field(list(ALGORITHMS), min_length=1)
+    algorithms: list[str] = Field([*ALGORITHMS][:4], min_length=1)
     seeds: list[int] = Field([0, 1, 2], min_length=1)
     sweep: dict[str, list[str | int | float | bool]] = {}
     target: float | None = Field(None, gt=0, le=1)
@@ -51,9 +52,10 @@ class Plan(BaseModel):
         for seed, point, algorithm in itertools.product(self.seeds, points, self.algorithms):
             swept = dict(zip(self.sweep, point, strict=True))
             values = {**base, **swept, "algorithm": algorithm, "seed": seed, "out": ""}
-            if algorithm in ALGORITHMS:
-                values["algorithm-options"] = ""
             settings = Settings.parse(anchored(DEFAULTS | values, Path.cwd())).values()
+            if algorithm in ALGORITHMS:  # each takes those options that it has
+                kind, given = pkgutil.resolve_name(ALGORITHMS[algorithm]), "algorithm-options"
+                settings[given] = {k: v for k, v in settings[given].items() if hasattr(kind, k)}
             group = " ".join([algorithm, *(f"{name}={value}" for name, value in swept.items())])
             folder = re.sub(r"[^\w.=-]+", "_", f"{group} seed={seed}")
             if folder in trials:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from fedbloom.engines.pool import Pool
 from fedbloom.errors import DivergedError, RunFolderError, SettingsError
 from fedbloom.experiment import Experiment
 from fedbloom.isolation import isolated
+from fedbloom.method import method_for
 from fedbloom.runs import plots
 from fedbloom.runs.folder import RunFolder, write_csv
 from fedbloom.runs.progress import Event, Listener
@@ -24,12 +25,15 @@ def compare(
     plan: Plan, base: Mapping[str, Any], engine: simulation.Engine, listener: Listener
 ) -> Path:
     trials, out = plan.trials(base), Path(base.get("out") or default_folder(base))
+    if by_client := any(map(_has_personal_models, trials)):
+        trials = plan.trials({**base, "fraction-evaluate": base.get("fraction-evaluate") or 1.0})
+        listener({"note": "Some runs have personal models, so all are scored at the clients."})
     if (out / "config.toml").exists():
         raise RunFolderError(f"{out} is a single run's folder. Choose another `out`.")
     _check([trial for trial in trials if not (out / trial.folder / "config.toml").exists()])
     groups: dict[str, list[Outcome]] = {}
     for trial, outcome in zip(trials, _outcomes(trials, out, engine, listener), strict=True):
-        groups.setdefault(trial.group, []).append(outcome)
+        groups.setdefault(trial.group, []).append(outcome.at_clients() if by_client else outcome)
 
     table = Table.of(groups, plan.target)
     write_csv(out / "summary.csv", [list(table.rows[0]), *(row.values() for row in table.rows)])
@@ -42,6 +46,12 @@ def compare(
     plots.overlay(out / "compare.png", curves, lambda text: listener({"note": text}))
     listener({"summary": f"\n{table.markdown()}\nTable and plot: {out}"})
     return out
+
+
+def _has_personal_models(trial: Trial) -> bool:
+    with suppress(SettingsError), isolated():  # `_check` tells of an error
+        return method_for(Settings.parse(trial.settings)).personal
+    return False
 
 
 def _check(trials: list[Trial]) -> None:

@@ -18,6 +18,12 @@ class Outcome:
     history: list[Row]
     diverged: bool
 
+    def at_clients(self) -> "Outcome":
+        """Without the scores of the global model on the test set."""
+        kept = ("round", "train-loss", "bytes", "seconds")
+        rows = [{k: v for k, v in r.items() if k in kept or "client" in k} for r in self.history]
+        return Outcome(rows, self.diverged)
+
     def values(self, metric: str) -> dict[int, float]:
         """By round: on the test set, or else on what the clients held out."""
         for column in ("test-loss" if metric == "loss" else metric, f"client-{metric}"):

@@ -17,6 +17,10 @@ class Role(Enum):
     SHARED = auto()  # a parameter that clients train and the algorithm moves
     BUFFER = auto()  # changes by other means, and gets the plain mean
     FROZEN = auto()  # never changes. It need not travel; where it does, it counts as a buffer
+    PERSONAL = auto()  # each client has its own. The server has only its first value
+
+
+_FLAGS = {Role.SHARED: "1", Role.PERSONAL: "p", Role.BUFFER: "0"}
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,13 @@ class Layout:
 
     @classmethod
     def from_flags(cls, names: Iterable[str], flags: str) -> Self:
-        roles = (Role.SHARED if flag == "1" else Role.BUFFER for flag in flags)
+        roles = map({flag: role for role, flag in _FLAGS.items()}.__getitem__, flags)
         return cls(dict(zip(names, roles, strict=True)))
 
     @property
     def flags(self) -> str:
         """As the wire contract spells it."""
-        return "".join("01"[role is Role.SHARED] for role in self.roles.values())
+        return "".join(_FLAGS.get(role, "0") for role in self.roles.values())
 
     def named(self, role: Role) -> list[str]:
         return [name for name, found in self.roles.items() if found is role]
@@ -40,7 +44,13 @@ class Layout:
         return [value for name, value in model.items() if self.roles[name] is Role.SHARED]
 
     def buffers(self, model: Mapping[str, T]) -> list[T]:
-        return [value for name, value in model.items() if self.roles[name] is not Role.SHARED]
+        averaged = (Role.BUFFER, Role.FROZEN)
+        return [value for name, value in model.items() if self.roles[name] in averaged]
+
+    def with_personal(self, names: Iterable[str]) -> Self:
+        """What is frozen stays so."""
+        own = {name: Role.PERSONAL for name in names if self.roles[name] is not Role.FROZEN}
+        return type(self)({**self.roles, **own})
 
     def changes(
         self, before: Model, after: Model, dtype: DTypeLike = np.float64
@@ -59,6 +69,9 @@ class Layout:
         """Take `step` from the shared arrays and `buffers` from the others, keeping each dtype."""
         rest, moved = {True: step, False: buffers}, {}
         for name, array in model.items():
+            if self.roles[name] is Role.PERSONAL:
+                moved[name] = array
+                continue
             shared = self.roles[name] is Role.SHARED
             change, rest[shared] = np.split(rest[shared], [array.size])
             change = change.reshape(array.shape)

@@ -16,6 +16,7 @@ class Ledger:
     versions: dict[int, int] = field(default_factory=dict)
     size: int = 0  # of the population, with the clients that have not replied yet
     absences: dict[int, int] = field(default_factory=dict)  # since each client's last reply
+    owns: dict[int, int] = field(default_factory=dict)  # as `versions`, but never reset
     patience: int = 10  # absences that a client is allowed
 
     @property
@@ -27,6 +28,7 @@ class Ledger:
     def accept(self, weights: Mapping[int, float], version: int) -> None:
         self.weights |= weights
         self.versions |= dict.fromkeys(weights, version)
+        self.owns |= dict.fromkeys(weights, version)
         if max((self.absences.pop(client, 0) for client in weights), default=0) > self.patience:
             self.patience *= 2  # so that clients with regular hours are not struck out for ever
 

@@ -19,15 +19,17 @@ class Quorum:
     def needed(self, cohort: int) -> int:
         return max(1, math.ceil(round(self.share * cohort, 9)))
 
-    def reached(self, accepted: int, cohort: int, causes: Mapping[int, str]) -> bool:
+    def reached(
+        self, accepted: int, cohort: int, causes: Mapping[int, str], least: int = 1
+    ) -> bool:
         """Count one round. Raises on the third in a row that falls short."""
-        if accepted >= self.needed(cohort):
+        if accepted >= (needed := max(least, self.needed(cohort))):
             self.misses, self.failure = 0, None
             return True
         self.misses += 1
         if not accepted and set(causes.values()) == {NO_EXAMPLES}:
             raise QuorumError("Every client reported 0 examples, so there is nothing to average.")
-        if set(causes.values()) == {NOT_FINITE}:
+        if set(causes.values()) == {NOT_FINITE} and accepted < self.needed(cohort):
             self.failure = DivergedError("The run diverged: clients' updates hold NaN or infinity.")
         else:
             examples = {cause: client for client, cause in reversed(list(causes.items()))}
@@ -36,7 +38,7 @@ class Quorum:
             )
             self.failure = QuorumError(
                 f"{self.misses} round(s) in a row had too few usable replies: {accepted} of "
-                f"{cohort} in the last, where {self.needed(cohort)} are needed.{told}"
+                f"{cohort} in the last, where {needed} are needed.{told}"
             )
         if self.misses >= PATIENCE:
             raise self.failure

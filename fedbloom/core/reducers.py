@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from fedbloom.core import robust
 from fedbloom.core.algorithm import Algorithm, overrides
 from fedbloom.core.wire import Vector
 
@@ -20,6 +21,7 @@ class Sum:
 
     excludes: ClassVar[Mapping[str, str]] = {}  # as an algorithm's
     each_client = False  # whether it needs every client's own reply, and not their node's sum
+    least = 1  # replies that it needs
     secret_cohort = False  # whether nothing may show who took part, not even a round left out
 
     def __init__(self) -> None:
@@ -67,5 +69,34 @@ class Stack(Sum):
         return super().reduce(weight)[0] | {"update": combined}, weight
 
 
+class Robust(Sum):
+    """Keeps every reply. All parts but the update get the median, as bad clients send them too."""
+
+    excludes: ClassVar[Mapping[str, str]] = {
+        "secure-aggregation": "a robust aggregation needs each client's update, which masks hide",
+        "dp-clip-norm": "the noise covers a sum, and not a robust aggregation",
+    }
+    each_client = True
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__()
+        self._combine, spare = robust.AGGREGATIONS[algorithm.aggregation]
+        self._bad, self._mixing = int(algorithm.tolerate), algorithm.mixing
+        self.least = 2 * self._bad + spare
+        self._rows: dict[str, list[Vector]] = {}
+
+    def add(self, parts: Mapping[str, Vector], scale: float) -> None:
+        for name, part in parts.items():
+            self._rows.setdefault(name, []).append(part)
+
+    def reduce(self, weight: float) -> tuple[dict[str, Vector], float]:
+        updates = robust.Updates(self._rows.pop("update"))
+        parts = {name: robust.median(robust.Updates(rows)) for name, rows in self._rows.items()}
+        updates = updates.mixed(self._bad) if self._mixing else updates
+        return parts | {"update": self._combine(updates, self._bad)}, weight
+
+
 def reducer_for(algorithm: Algorithm) -> Sum:
+    if algorithm.aggregation != "mean":
+        return Robust(algorithm)
     return Stack(algorithm) if overrides(algorithm, "combine_updates") else Sum()

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedbloom.core import wire
+from fedbloom.core import optimizers, wire
 from fedbloom.core.algorithm import Algorithm, Mean
 from fedbloom.core.layout import Layout
 from fedbloom.core.ledger import Ledger
@@ -37,6 +37,7 @@ class Federation:
     layout: Layout  # in a user's app it is empty until clients have replied
     ledger: Ledger = field(default_factory=Ledger)
     velocity: Vector | None = None
+    moments: dict[str, Vector] = field(default_factory=dict)  # of an adaptive optimizer
 
 
 class Round:
@@ -100,7 +101,7 @@ class Round:
         if secret and size:
             federation.quorum.reached(size if accepted else 0, size, failures)
         model = None
-        if secret or federation.quorum.reached(accepted, size, failures):
+        if secret or federation.quorum.reached(accepted, size, failures, self.reducer.least):
             model = self._step()
         else:
             cause = f"only {accepted} of {size} clients gave a usable reply"
@@ -117,7 +118,7 @@ class Round:
     def _step(self) -> dict[str, Vector]:
         federation, algorithm, ledger = self.federation, self.algorithm, self.federation.ledger
         layout = self.layout
-        remembers = algorithm.state or federation.velocity is not None
+        remembers = algorithm.state or federation.moments or federation.velocity is not None
         if remembers and federation.layout.roles and federation.layout != layout:
             raise ProtocolError(
                 "The clients now train other parameters than in earlier rounds, so the server's "
@@ -138,6 +139,8 @@ class Round:
                 f"{type(algorithm).__name__}'s step has shape {step.shape}. combine_updates and "
                 f"server_step must each return a vector as long as an update, {sum(sizes)}."
             )
+        options = algorithm.server_optimizer, algorithm.beta1, algorithm.beta2, algorithm.tau
+        step = optimizers.adapted(step, federation.moments, *options)
         if algorithm.server_momentum:
             previous = 0.0 if federation.velocity is None else federation.velocity
             step = federation.velocity = algorithm.server_momentum * previous + step

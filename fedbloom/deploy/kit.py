@@ -182,7 +182,7 @@ def _checked(server: ServerFile, values: Mapping[str, Any], masks_by_default: bo
 
     try:
         settings = server.settings(values)
-        if settings.secure_aggregation:
+        if settings.secure_aggregation or ":" not in settings.algorithm:
             method_for(settings)
     except SettingsError as error:
         if masks_by_default and "secure-aggregation" in str(error):

@@ -25,6 +25,19 @@ class Call(NamedTuple):
         return self.function(x, *self.args, **self.kwargs)
 
 
+class Tap:
+    """A layer that changes nothing. It keeps a list: its input, then a gradient to add to that."""
+
+    def __init__(self) -> None:
+        self.parameters: list[Tensor] = []
+
+    def forward(self, x: Vector) -> tuple[Vector, Any]:
+        return x, [x]
+
+    def backward(self, kept: Any, dy: Vector, onward: bool) -> tuple[Vector, Any]:
+        return sum(kept[1:], dy), []
+
+
 @dataclass(eq=False)
 class Chain:
     layers: list[Layer]
@@ -51,6 +64,10 @@ class Chain:
             dy, found = self.layers[i].backward(kept[i], dy, i > first)
             gradients.insert(0, found)
         return dy, gradients
+
+    def tapped(self, kept: list[Any]) -> list[Vector]:
+        """What its `Tap` has kept."""
+        return next(k for k, layer in zip(kept, self.layers, strict=True) if type(layer) is Tap)  # type: ignore[no-any-return]
 
     @cached_property
     def first_with_parameters(self) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedbloom.kernels import limits
-from fedbloom.kernels.chain import Call, Chain
+from fedbloom.kernels.chain import Call, Chain, Tap
 from fedbloom.kernels.convolution import Block, Window
 from fedbloom.kernels.dense import Linear, Stack
 from fedbloom.kernels.elementwise import Activation, Dropout
@@ -34,13 +34,18 @@ def _need(condition: object) -> None:
         raise _NoChainError
 
 
-def record(function: Callable[[Tensor], Any], shape: Sequence[int]) -> Chain | None:
-    """It is called on a blank tensor, and nothing is computed. An error is PyTorch's to explain."""
+def record(
+    function: Callable[[Tensor], Any], shape: Sequence[int], tap: Tensor | None = None
+) -> Chain | None:
+    """It is called on a blank tensor, and nothing is computed. An error is PyTorch's to explain.
+
+    The chain has a `Tap` before the dense layer whose weight is `tap`.
+    """
     with suppress(_NoChainError, Exception):
         recorder = _Recorder(shape)
         with recorder:
             _need(function(recorder.last) is recorder.last)
-        return recorder.chain()
+        return recorder.chain(tap)
     return None
 
 
@@ -147,7 +152,7 @@ class _Recorder(TorchFunctionMode):
         _need(len(self.shape) == 2 + dimensions)
         return Maps(self.shape[1], self.shape[2:], (0,) * dimensions)
 
-    def chain(self) -> Chain:
+    def chain(self, tap: Tensor | None) -> Chain:
         _need(limits.allow(self.layers, self.examples))
         layers: list[Any] = []
         held: Maps | None = None  # None while examples are rows
@@ -167,7 +172,9 @@ class _Recorder(TorchFunctionMode):
                 if isinstance(reader, Block) and reader.source.holds(layer.target):
                     layer.target = reader.source  # with the border that it needs
                 held = layer.target
+            layers += [Tap()] if isinstance(layer, Linear) and layer.parameters[0] is tap else []
             layers += [layer] if layer else []
+        _need(sum(type(layer) is Tap for layer in layers) == (tap is not None))
         stacked: list[Layer] = []
         for kind, (*run,) in groupby(layers, type):
             stacked += [Stack(self.examples, run)] if kind is Linear else run

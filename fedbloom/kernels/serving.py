@@ -40,11 +40,11 @@ class Kernels:
         self._chains: dict[tuple[Any, ...], tuple[Chain | None, list[Any]]] = {}
         self._survey(model)
 
-    def chain(self, model: nn.Module, inputs: Any) -> "Chain | None":
+    def chain(self, model: nn.Module, inputs: Any, tap: Tensor | None = None) -> "Chain | None":
         """The chain that computes what the model does on these inputs, if there is one."""
         if not (self.may_be_chain and ordinary(inputs) and inputs.ndim > 1):
             return None
-        if known := self._chains.get(self._key(inputs, self._state())):
+        if known := self._chains.get(self._key(inputs, [*self._state(), tap])):
             return known[0]
         self._survey(model)
         if not self.may_be_chain:
@@ -53,7 +53,7 @@ class Kernels:
 
         if len(self._chains) >= _KEPT_CHAINS:
             self._chains.clear()
-        state, found = self._state(), record(model, inputs.shape)
+        state, found = [*self._state(), tap], record(model, inputs.shape, tap)
         self._chains[self._key(inputs, state)] = found, state  # kept, so that no id is used again
         return found
 

@@ -36,19 +36,19 @@ def read(settings: Settings) -> dict[str, Any]:
 
 def load(model: nn.Module, given: Mapping[str, Any], source: str, schema: Schema) -> None:
     """Everything must fit but the head, which stays new for classes that it did not have."""
-    state, layers = tensors.state_of(model), _head(model, schema)
+    state, layers = tensors.state_of(model), head(model, schema.head)
     bare = {wrappers.bare_name(name): tensor for name, tensor in given.items()}
     given = {name: given.get(name, bare.get(wrappers.bare_name(name))) for name in state}
-    head = {name for name in state if name.rpartition(".")[0] in layers}
+    last = {name for name in state if name.rpartition(".")[0] in layers}
     unfit = {n for n, t in state.items() if getattr(given[n], "shape", None) != t.shape}
     counters = {n for n in unfit if n.endswith("num_batches_tracked")}  # old files lack them
-    if wrong := [name for name in state if name in unfit - head - counters]:
+    if wrong := [name for name in state if name in unfit - last - counters]:
         raise SettingsError(
             f"weights: {source} is for another model. It lacks {wrong[0]!r} of shape "
             f"{tuple(state[wrong[0]].shape)}, and {len(wrong) - 1} more."
         )
     classes = earlier.classes if (earlier := earlier_schema(source)) else schema.classes
-    new = head if head & unfit or classes != schema.classes else set()
+    new = last if last & unfit or classes != schema.classes else set()
     for name in state.keys() - counters - new:
         state[name].detach().copy_(given[name])
     for name in new if earlier else ():
@@ -66,7 +66,7 @@ def _copy_rows(old: Any, old_classes: Sequence[str], new: Tensor, classes: Seque
 
 def freeze(model: nn.Module, schema: Schema) -> None:
     model.requires_grad_(False)
-    for name in _head(model, schema):
+    for name in head(model, schema.head):
         model.get_submodule(name).requires_grad_()
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):  # its statistics are frozen too
@@ -106,8 +106,9 @@ def output_layers(model: nn.Module, shape: tuple[int, ...]) -> tuple[str, ...]:
     return ()
 
 
-def _head(model: nn.Module, schema: Schema) -> Sequence[str]:
+def head(model: nn.Module, known: Sequence[str] = ()) -> Sequence[str]:
+    """The layers that give the output. Unless they are known, it is the last one declared."""
     layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-    if not (head := schema.head or layers[-1:]):
+    if not (found := known or layers[-1:]):
         raise SettingsError("The model has no Linear layer or convolution that could be its head.")
-    return head
+    return found

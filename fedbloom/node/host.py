@@ -2,6 +2,7 @@
 
 import bdb
 import errno
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +14,18 @@ import numpy as np
 import torch
 
 from fedbloom import files, jobs, seeds
+from fedbloom.clients.flipping import FlippingClient, flip_for
+from fedbloom.clients.kept import Kept
 from fedbloom.clients.messages import NAMES
 from fedbloom.clients.state import DiskStore
 from fedbloom.core import wire
 from fedbloom.core.reducers import Sum
-from fedbloom.core.replies import LOST_STATE, BadReplyError, Reply, check, part_shapes
-from fedbloom.core.wire import Vector
+from fedbloom.core.replies import LOST_STATE, NOT_FINITE, BadReplyError, Reply, check, part_shapes
+from fedbloom.core.wire import Model, Vector
 from fedbloom.experiment import Experiment
 from fedbloom.jobs import Job
 from fedbloom.kernels.serving import kernels_of
-from fedbloom.models import wrappers
+from fedbloom.models import personal, wrappers
 from fedbloom.privacy import words
 from fedbloom.tasks import deadline, metrics
 from fedbloom.tasks.task import own_method
@@ -50,6 +53,16 @@ class Host:
                 self.shapes, self.model, layout, s, job.masked_range, job.noise
             )(total)
         return total
+
+    def own_model(self, client: int) -> Model:
+        """The global one, with the client's personal tensors."""
+        if not self.method.personal:
+            return self.model
+        kept = Kept(DiskStore(self.states / str(client)), self.job.owns.get(client, 0))
+        own = kept.values.get(personal.KEY, {})
+        if kept.lost:
+            raise BadReplyError("it has lost its own model")
+        return {**self.model, **own}
 
     def _evaluate_all(self) -> dict[str, Vector]:
         tally, each, own = metrics.Tally(), [], dict[int, metrics.Tally]()
@@ -110,7 +123,7 @@ class Host:
         self, tallies: dict[int, metrics.Tally], client: int, _: threading.Event
     ) -> Reply:
         data = self.workload.held_out(client)
-        self.workload.load_model(self.model)
+        self.workload.load_model(self.own_model(client))
         seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
         tally = tallies[client] = self.workload.evaluate(data)
         reply = Reply({client: tally.count}, {k: np.asarray(v) for k, v in tally.sums.items()})
@@ -139,9 +152,12 @@ class Host:
             wrappers.scale_rates(made, s.learning_rate_decay ** (self.job.round - 1))
             return made
 
-        trainer = self.method.client(self.workload, client)(
+        kind, pooled = self.method.client(self.workload, client), self.method.algorithm.pooled
+        if client in self.job.attackers and s.attack == "label-flip":
+            kind = partial(FlippingClient, flip=flip_for(self.workload, client))
+        trainer = kind(
             self.workload.model,
-            self.workload.train_data(client),
+            self.workload.pooled_data if pooled else self.workload.train_data(client),
             context=DiskStore(self.states / str(client), abandoned),
             local_epochs=s.local_epochs,
             batch_size=s.batch_size,
@@ -152,14 +168,22 @@ class Host:
             optimizer=optimizer,
             augment=augment if s.round_timeout else own_method(task, "augment"),
             kernels=s.kernels,
-            work_share=self._work_share(client),
+            work_share=s.fraction_train if pooled else self._work_share(client),
+            head=self.workload.head,
         )
-        self.workload.reset_scratch()
-        seeds.seed_globals(s.seed, "train", self.job.round, client)
         config = {**self.job.config, wire.STATE_FROM: self.job.versions[client]}
         config[NAMES] = "\n".join(self.model)
-        training, count, loss = trainer.trained([*self.model.values()], config, self.method.rule)
-        reply = Reply({client: count}, training.parts(count), loss_sum=loss * count)
+        config[wire.OWN_FROM] = self.job.owns.get(client, 0)
+        passes = [(self.method.twin, "all")] if self.method.twin else []
+        for rule, trainer.personal in [*passes, (self.method.rule, self.method.algorithm.personal)]:
+            self.workload.reset_scratch()
+            seeds.seed_globals(s.seed, "train", self.job.round, client)
+            training, count, loss = trainer.trained([*self.model.values()], config, rule)
+            reply = Reply({client: count}, training.parts(count), loss_sum=loss * count)
+            if not math.isfinite(reply.loss_sum) and count:
+                raise BadReplyError(NOT_FINITE)
+            if training.kept.lost:
+                self.total.notes.setdefault("anew", []).append(client)
         if training.rule.lost_state:
             raise BadReplyError(LOST_STATE)
         check(reply, [client], self.shapes)

@@ -150,7 +150,9 @@ class Station:
             return Reply(notes={"model": workload.model_checksum()})
         host = Host(loaded.experiment, job, folder, loaded.site.redact)
         if job.kind == "finish":
-            path = results.write(loaded.site.home, job.folder, workload, host.model, loaded.client)
+            path = results.write(
+                loaded.site.home, job.folder, workload, host.own_model(loaded.client), loaded.client
+            )
             self._say(f"Results: {path}")
             return Reply()
         if job.kind == "evaluate" and not scored:

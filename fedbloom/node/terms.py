@@ -25,6 +25,8 @@ def check_job(job: Job, client: int, settings: Settings) -> None:
         raise RefusalError("The job is not for this site, or for no round of the run.")
     if job.noise and not (noisy and job.masked_range[0] == 1):
         raise RefusalError("The job's noise is not that of this site's plan.")
+    if job.attackers:
+        raise RefusalError("Attacks are for simulations.")
     if not settings.stragglers:
         job.work_shares = {client: 1.0}
 
@@ -61,7 +63,7 @@ def pin(folder: Path, checksum: int) -> None:
 
 def digest(job: Job) -> bytes:
     """Of what all sites must be asked alike. Different models could tell their updates apart."""
-    own = {"clients", "versions", "work_shares", "party", "packed", "config"}
+    own = {"clients", "versions", "owns", "work_shares", "party", "packed", "config"}
     told = {name: value for name, value in sorted(job.config.items()) if name != jobs.KEY}
     whole = hashlib.sha256(job.packed)
     for name, value in (("job", job.model_dump(exclude=own)), *told.items()):

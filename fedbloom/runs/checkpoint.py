@@ -16,6 +16,7 @@ from fedbloom.runs.folder import Row
 
 FORMAT = 1
 _KEPT = (np.ndarray, np.generic, int, float, str)
+_LEDGER = {"weights": np.float64, "versions": np.int64, "absences": np.int64, "owns": np.int64}
 _GROUPS = ("model", "best", "state", "server")
 
 
@@ -38,10 +39,11 @@ class Checkpoint:
         self.state = {name: np.asarray(value) for name, value in algorithm.state.items()}
         self.server = {} if federation.velocity is None else {"velocity": federation.velocity}
         self.server["patience"] = np.array(ledger.patience)
-        for name, dtype in (("weight", np.float64), ("version", np.int64), ("absence", np.int64)):
-            entries = getattr(ledger, f"{name}s")
-            self.server[f"{name}-clients"] = np.fromiter(entries, np.int64)
-            self.server[f"{name}s"] = np.fromiter(entries.values(), dtype)
+        self.server |= federation.moments
+        for name, dtype in _LEDGER.items():
+            entries = getattr(ledger, name)
+            self.server[f"{name[:-1]}-clients"] = np.fromiter(entries, np.int64)
+            self.server[name] = np.fromiter(entries.values(), dtype)
         for name, value in vars(algorithm).items():  # state that it keeps in plain attributes
             changed = isinstance(value, np.ndarray) or value is not self._options.get(name)
             if changed and isinstance(value, _KEPT):
@@ -55,8 +57,9 @@ class Checkpoint:
         algorithm.state = {name: _as_given(value) for name, value in self.state.items()}
         vars(algorithm).update({k[1:]: _as_given(v) for k, v in server.items() if k[0] == "."})
         federation.velocity = server.get("velocity")
+        federation.moments = {name: server[name] for name in "mv" if name in server}
         ledger.patience = int(server.get("patience", ledger.patience))
-        for name in {"weights", "versions", "absences"} & server.keys():
+        for name in _LEDGER.keys() & server.keys():
             entries = server[f"{name[:-1]}-clients"].tolist(), server[name].tolist()
             setattr(ledger, name, dict(zip(*entries, strict=True)))
 

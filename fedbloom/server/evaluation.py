@@ -9,6 +9,7 @@ import numpy as np
 
 from fedbloom import seeds
 from fedbloom.core import cohorts
+from fedbloom.core.layout import Role
 from fedbloom.core.replies import BadReplyError, check
 from fedbloom.core.wire import Model, Vector
 from fedbloom.privacy import words
@@ -33,7 +34,9 @@ class Evaluation:
 
     def run(self, round_: int, model: Model) -> Row:
         row = self._federated(round_, model) if self.held_out.any() else {}
-        return row if self.workload.test_data is None else self._central(round_, model) | row
+        if self.workload.layout.named(Role.PERSONAL) or self.workload.test_data is None:
+            return row  # a global model that lacks the personal tensors has no score
+        return self._central(round_, model) | row
 
     def _central(self, round_: int, model: Model) -> Row:
         workload = self.workload

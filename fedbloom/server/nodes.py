@@ -40,11 +40,14 @@ class Nodes:
 
     def __init__(self, grid: Grid, settings: Settings, folder: str) -> None:
         self.grid, self.settings, self.folder = grid, settings, folder
+        self.owns: Mapping[int, int] = {}  # as in the ledger
         self._working: dict[str, int] = {}  # an unanswered message's id -> its node
 
     def job(self, **fields: object) -> Job:
         known = {"settings": self.settings.values(), "folder": self.folder}
-        return Job.model_validate(known | {"import_path": [*map(str, sys.path)]} | fields)
+        job = Job.model_validate(known | {"import_path": [*map(str, sys.path)]} | fields)
+        job.owns = {client: self.owns[client] for client in job.clients if client in self.owns}
+        return job
 
     def greet(self, model_checksum: int) -> None:
         """Have the nodes load the task, so that what they lack is known before round 1."""

@@ -8,13 +8,18 @@ from pathlib import Path
 from torch import nn
 
 from fedbloom import files
+from fedbloom.clients.kept import Kept
+from fedbloom.clients.state import DiskStore
+from fedbloom.core.layout import Role
+from fedbloom.core.wire import Model
 from fedbloom.errors import legible
+from fedbloom.models.personal import KEY
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import RunFolder, write_csv
 from fedbloom.runs.progress import headline
 from fedbloom.server import stopping
 from fedbloom.server.evaluation import Evaluation
-from fedbloom.settings import Settings
+from fedbloom.settings import SITES, Settings
 from fedbloom.tasks.metrics import Tally
 from fedbloom.tasks.task import Task
 
@@ -24,12 +29,16 @@ def title(settings: Settings) -> str:
     return legible(f"{settings.algorithm} on {data}, {settings.num_clients:,} clients")
 
 
-def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) -> str:
+def finish(
+    folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation, personal: bool
+) -> str:
     from fedbloom.runs import plots  # matplotlib is slow to import
 
     workload, tally, note = evaluation.workload, evaluation.tally, evaluation.note
     history, settings, path = checkpoint.history, workload.settings, folder.path
-    workload.save_model(path / "model.pt", checkpoint.model)
+    workload.save_model(path / "model.pt", checkpoint.model, workload.layout.named(Role.PERSONAL))
+    if personal:
+        _save_personal(folder, checkpoint.model, evaluation)
     given = (settings.objects.get(name) for name in ("model", "task"))
     if any(isinstance(thing, nn.Module | Task | partial) for thing in given):
         # The settings name its class, but not its arguments.
@@ -58,6 +67,23 @@ def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) ->
         lines.append(f"A client was left out of a round {failed} time(s): see run.log.")
     mark(folder, status, checkpoint)
     return "\n".join([*lines, f"Run folder: {path}"])
+
+
+def _save_personal(folder: RunFolder, model: Model, evaluation: Evaluation) -> None:
+    """A file for each client that has trained, with what model.pt lacks. Sites keep theirs."""
+    workload, states = evaluation.workload, folder.checkpoint.parent / "clients"
+    (folder.path / "personal").mkdir(exist_ok=True)
+    shared = [name for name, role in workload.layout.roles.items() if role is not Role.PERSONAL]
+    if len(shared) == len(workload.layout.roles):  # the clients have twins
+        shared = workload.layout.named(Role.FROZEN)
+    for client, version in (
+        evaluation.nodes.owns.items() if workload.settings.dataset != SITES else ()
+    ):
+        path = folder.path / "personal" / f"{client}.pt"
+        if own := Kept(DiskStore(states / str(client)), version).values.get(KEY):
+            workload.save_model(path, {**model, **own}, shared)
+        elif not path.exists():
+            evaluation.note(f"Client {client} has lost its own model.")
 
 
 def _against_guessing(tally: Tally, classes: Sequence[str]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedbloom.core.layout import Role
 from fedbloom.core.quorum import Quorum
 from fedbloom.core.round import Federation
 from fedbloom.errors import DivergedError, QuorumError, RunFolderError
@@ -63,7 +64,11 @@ class Rounds:
         self.training = Training(
             method, self.federation, nodes, sizes, cache(workload.patient_counts)
         )
-        scoring = held_out if scored is None else held_out * scored
+        scoring, nodes.owns = (
+            held_out * (1 if scored is None else scored),
+            self.federation.ledger.owns,
+        )
+        scoring[self.training.attackers] = 0
         self.evaluation = Evaluation(workload, nodes, scoring, self.note)
 
     def note(self, text: str) -> None:
@@ -80,7 +85,7 @@ class Rounds:
         if account := [*self.experiment.workload.task.data_account]:
             self.listener({"account": account})
         self.listener({"start": text, "done": len(history), "rounds": rounds})
-        for remark in (*self.experiment.method.remarks(), *self.evaluation.remarks()):
+        for remark in self._remarks():
             self.note(remark)
         with self._writing():
             (folder.path / "summary.json").unlink(missing_ok=True)
@@ -99,10 +104,20 @@ class Rounds:
             raise
         if self.evaluation.tally is None:  # killed after its last round: the tables are still due
             self.evaluation.run(len(history), self.checkpoint.model)
+        personal = self.experiment.method.personal
         with self._writing():
-            summary = outputs.finish(folder, self.checkpoint, self.evaluation)
+            summary = outputs.finish(folder, self.checkpoint, self.evaluation, personal)
         self.nodes.finish(self.checkpoint.model, self.note)
         self.listener({"summary": summary})
+
+    def _remarks(self) -> Iterator[str]:
+        yield from (*self.experiment.method.remarks(), *self.evaluation.remarks())
+        if attackers := self.training.attackers:
+            yield f"The clients {attackers} attack by {self.settings.attack}, and are not scored."
+        if own := self.federation.layout.named(Role.PERSONAL):
+            modules = [*dict.fromkeys(name.rpartition(".")[0] or name for name in own)]
+            more = f" and {len(modules) - 6} more" * (len(modules) > 6)
+            yield f"Each client keeps its own {', '.join(map(repr, modules[:6]))}{more}."
 
     def _round(self, table: MetricsFile) -> None:
         started, s, checkpoint = time.perf_counter(), self.settings, self.checkpoint

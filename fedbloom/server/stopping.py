@@ -15,6 +15,7 @@ def check_round(row: Row, first: Row, experiment: Experiment) -> None:
     """Clipping keeps a diverging run finite, so its loss is also held against where it began."""
     # A loss of the user's may differ in scale between clients, and gets a wide margin.
     limit = (1e3 if experiment.workload.cross_entropy else 1e6) * _start(first, experiment)
+    limit = math.inf if experiment.settings.attacked else limit  # such ruin is the result
     for column, bound in (("train-loss", limit), ("test-loss", math.inf)):
         if not (value := row.get(column, 0.0)) < bound:
             raise DivergedError(f"The run diverged in round {row['round']}: {column} {value:.3g}.")
@@ -31,7 +32,8 @@ def check_end(history: Sequence[Row], experiment: Experiment) -> None:
     wild = workload.cross_entropy or last.get("test-loss", 0) > 1e3 * start
     columns = ["train-loss"] * alike + ["test-loss", "client-loss"] * (wild and accuracy < 0.5)
     peak = max((row.get(column, 0) for row in history for column in columns), default=0)
-    if peak <= 10 * start or "train-loss" not in last:  # privacy's noise is no divergence
+    # Privacy's noise is no divergence, and nor is an attack.
+    if peak <= 10 * start or "train-loss" not in last or experiment.settings.attacked:
         return
     if workload.test_data is not None:  # the trial batch was small: have a better look at the start
         workload.renew_model()

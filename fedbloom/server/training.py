@@ -16,6 +16,7 @@ from fedbloom.privacy.noise import NoisySum
 from fedbloom.privacy.words import FixedPoint
 from fedbloom.runs.folder import Row
 from fedbloom.server import secure
+from fedbloom.server.attackers import Replies, forged
 from fedbloom.server.nodes import Nodes, Work
 
 
@@ -30,7 +31,7 @@ class Training:
     def __post_init__(self) -> None:
         self.settings, self.eligible = self.nodes.settings, np.flatnonzero(self.sizes)
         ledger, known = self.federation.ledger, np.flatnonzero(self.sizes >= 0).tolist()
-        ledger.size = len(self.sizes)
+        ledger.size, self.attackers = len(self.sizes), self.method.attackers(self.eligible)
         for client in known:
             weight = wire.weight(self.sizes[client], self.settings.weighting)
             ledger.weights.setdefault(client, weight)
@@ -42,14 +43,21 @@ class Training:
         round_ = Round(self.federation, number, model, cohort, reducer)
         round_.leave_out(cohort, "its node is offline or still working")
         collect = self._masked if self.settings.secure_aggregation else self._plain
-        for clients, reply in collect(round_, self._work(round_)):
+        replies: Replies = collect(round_, self._work(round_))
+        if self.attackers:
+            replies = forged(replies, self.attackers, self.settings)
+        for clients, reply in replies:
+            for client in {*clients}.intersection(reply.notes.get("anew", ())):
+                lost = f"client {self.nodes.name(client)} has lost what it kept, and begins it anew"
+                self.federation.note(f"round {number}: {lost}.")
             round_.add(reply, clients)
         total = round_.total
         self.nodes.report(number, total.failures, self.federation.note)
         row: Row = {"clients": 0, "failed": len(total.failures), "bytes": _traffic(round_)}
         if (moved := round_.close()) and total.counts:
             row["clients"] = len(total.counts)
-            row["train-loss"] = total.loss_sum / sum(total.counts.values())
+            if honest := sum(n for c, n in total.counts.items() if c not in self.attackers):
+                row["train-loss"] = total.loss_sum / honest
         return moved or model, self.method.published(number, row, self.patients)
 
     def _work(self, round_: Round) -> Work:
@@ -58,8 +66,10 @@ class Training:
         shares = cohorts.work_shares(cohort, s.stragglers, rng)
         # A client's set-up costs about as much as a batch.
         costs = {c: s.batch_size + shares[c] * abs(self.sizes[c]) for c in cohort}
-        work = self.nodes.assign("train", round_.number, costs, round_.reducer.each_client)
+        apart = round_.reducer.each_client or bool(self.attackers)
+        work = self.nodes.assign("train", round_.number, costs, apart)
         for _, job in work:
+            job.attackers = [client for client in job.clients if client in self.attackers]
             job.versions = {client: round_.state_from(client) for client in job.clients}
             job.work_shares = {client: shares[client] for client in job.clients}
         return work
@@ -90,7 +100,8 @@ class Training:
 def _traffic(round_: Round) -> int:
     """The bytes of arrays that its clients would exchange if each had its own machine."""
     model, told = round_.model, round_.config.values()
-    down = sum(a.nbytes for a in model.values()) + sum(len(v) for v in told if type(v) is bytes)
-    width = max(4, *(array.itemsize for array in round_.layout.shared(model)))
+    sent = [*round_.layout.shared(model), *round_.layout.buffers(model)]
+    down = sum(a.nbytes for a in sent) + sum(len(v) for v in told if type(v) is bytes)
+    width = max([4, *(array.itemsize for array in round_.layout.shared(model))])
     up = sum((8 if name == "buffers" else width) * size for name, (size,) in round_.shapes.items())
     return len(round_.cohort) * down + len(round_.total.counts) * up

@@ -2,6 +2,26 @@
 
 from fedbloom.core.algorithm import Mean
 from fedbloom.core.wire import Vector
-from fedbloom.strategies.messages import FedAvg, FedNova, FedProx, Scaffold
+from fedbloom.strategies.messages import (
+    FedAdagrad,
+    FedAdam,
+    FedAvg,
+    FedDyn,
+    FedNova,
+    FedProx,
+    FedYogi,
+    Scaffold,
+)
 
-__all__ = ["FedAvg", "FedNova", "FedProx", "Mean", "Scaffold", "Vector"]
+__all__ = [
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvg",
+    "FedDyn",
+    "FedNova",
+    "FedProx",
+    "FedYogi",
+    "Mean",
+    "Scaffold",
+    "Vector",
+]

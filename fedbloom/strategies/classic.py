@@ -18,7 +18,7 @@ from fedbloom.errors import QuorumError, SettingsError
 from fedbloom.strategies.contract import sound_evaluations
 from fedbloom.strategies.messages import refuse_flowers_ways
 
-__all__ = ["FedAvg", "FedNova", "FedProx", "Scaffold"]
+__all__ = ["FedAdagrad", "FedAdam", "FedAvg", "FedDyn", "FedNova", "FedProx", "FedYogi", "Scaffold"]
 
 
 class FedAvg(FlowerFedAvg):
@@ -110,6 +110,30 @@ class FedNova(FedAvg):
     """FedNova."""
 
     algorithm = strategies.FedNova
+
+
+class FedAdam(FedAvg):
+    """FedAdam."""
+
+    algorithm = strategies.FedAdam
+
+
+class FedYogi(FedAvg):
+    """FedYogi."""
+
+    algorithm = strategies.FedYogi
+
+
+class FedAdagrad(FedAvg):
+    """FedAdagrad."""
+
+    algorithm = strategies.FedAdagrad
+
+
+class FedDyn(FedAvg):
+    """FedDyn."""
+
+    algorithm = strategies.FedDyn
 
 
 def _id(proxy: ClientProxy) -> int:

@@ -29,6 +29,11 @@ class Contract:
     def __init__(
         self, algorithm: Algorithm, buffers: Collection[str | int] | None, plain_clients: bool
     ) -> None:
+        if algorithm.personal != "none" or algorithm.twin or algorithm.pooled:
+            raise SettingsError(
+                "In your own app, personal is an argument of TorchClient and local_training. "
+                "Twins and pooling are only for fedbloom's own runs."
+            )
         self.algorithm, self.buffers, self.plain_clients = algorithm, buffers, plain_clients
         self.federation = Federation(algorithm, Quorum(algorithm.quorum or 0), _warn, Layout({}))
         self.first_state = copy.deepcopy(algorithm.state)
@@ -85,7 +90,7 @@ class Contract:
             flags
             for flags in (reply.notes.get(wire.TRAINABLE) for reply in replies)
             if isinstance(flags, str) and len(flags) == len(floats)
-            if all(f == "0" or (f == "1" and ok) for f, ok in zip(flags, floats, strict=True))
+            if all(f in "0p" or (f == "1" and ok) for f, ok in zip(flags, floats, strict=True))
         )
         if votes:
             flags = max(sorted(votes), key=lambda f: (votes[f], f == self.federation.layout.flags))
@@ -122,6 +127,7 @@ class Contract:
     def _only_averages(self) -> bool:
         a = self.algorithm
         own_step = overrides(a, "server_step") or overrides(a, "combine_updates")
+        own_step |= a.server_optimizer != "sgd"
         return not (own_step or a.server_momentum) and a.server_learning_rate == 1
 
     def _check_plain_client(self) -> None:

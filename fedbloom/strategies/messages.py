@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 from flwr.serverapp.strategy import Result
 
-from fedbloom.algorithms import fedavg, fednova, fedprox, scaffold
+from fedbloom.algorithms import fedavg, feddyn, fednova, fedopt, fedprox, scaffold
 from fedbloom.core import cohorts, wire
 from fedbloom.core.algorithm import Algorithm
 from fedbloom.core.replies import Reply
@@ -38,8 +38,10 @@ class FedAvg(fedavg.FedAvg, FlowerFedAvg):
 
     Takes the arguments of Flower's `FedAvg`, and these keywords:
 
-    server_learning_rate, server_momentum
+    server_optimizer, server_learning_rate, server_momentum, beta1, beta2, tau
         Applied to the step of the trainable parameters. Buffers get the plain mean.
+    aggregation, tolerate, mixing
+        A robust rule in place of the mean, and how many bad clients it allows for.
     weighting
         "examples" or "uniform".
     buffers
@@ -184,6 +186,22 @@ class Scaffold(scaffold.Scaffold, FedAvg):
 
 class FedNova(fednova.FedNova, FedAvg):
     """FedNova."""
+
+
+class FedAdam(fedopt.FedAdam, FedAvg):
+    """Adam on the server."""
+
+
+class FedYogi(fedopt.FedYogi, FedAvg):
+    """Yogi on the server."""
+
+
+class FedAdagrad(fedopt.FedAdagrad, FedAvg):
+    """Adagrad on the server."""
+
+
+class FedDyn(feddyn.FedDyn, FedAvg):
+    """FedDyn, with its `alpha`."""
 
 
 def refuse_flowers_ways(kind: type, own: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

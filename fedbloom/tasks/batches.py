@@ -2,14 +2,16 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 from torch.utils.data import (
+    ConcatDataset,
     DataLoader,
     Dataset,
     IterableDataset,
@@ -67,6 +69,23 @@ def fetcher(data: Dataset[Any], collate: Collate | None = None) -> Callable[[Ten
         inputs, targets = data.tensors
         return lambda indices: (row_major(inputs[indices]), row_major(targets[indices]))
     return lambda indices: as_pair((collate or stack)([data[i] for i in indices.tolist()]))
+
+
+def joined(parts: Sequence[Dataset[Any]], collate: Collate | None) -> Dataset[Any]:
+    """One after the other. Tensors are joined once, so that a batch is again one look-up."""
+    whole = ConcatDataset[Any](parts)
+    if collate or not all(map(_is_resident, parts)):
+        return whole
+    if 4 * len(whole) * whole[0][0].nbytes > psutil.virtual_memory().available:
+        return whole
+    inputs, targets = zip(*(fetcher(p)(torch.arange(count(p))) for p in parts), strict=True)
+    return TensorDataset(torch.cat(inputs), torch.cat(targets))
+
+
+def _is_resident(data: Dataset[Any]) -> bool:
+    if type(data) is Subset:
+        return _is_resident(data.dataset)
+    return isinstance(data, Resident) or (type(data) is TensorDataset and len(data.tensors) == 2)
 
 
 def in_order(data: Dataset[Any], starts: range, collate: Collate | None) -> Iterator[Batch]:

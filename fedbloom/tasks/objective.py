@@ -1,16 +1,17 @@
 """How a model is called on a batch, and what its output costs: the defaults, or the user's."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from fedbloom.errors import DataError
+from fedbloom.errors import DataError, SettingsError
 from fedbloom.kernels.serving import kernels_of
-from fedbloom.models import wrappers
+from fedbloom.models import pretrained, wrappers
 
 if TYPE_CHECKING:
     from fedbloom.kernels.chain import Chain
@@ -94,8 +95,14 @@ def are_labels(targets: Any) -> bool:
 
 class Objective:
     def __init__(
-        self, model: nn.Module, loss: Loss, own_forward: Forward | None, kernels: bool = False
+        self,
+        model: nn.Module,
+        loss: Loss,
+        own_forward: Forward | None,
+        kernels: bool = False,
+        head: Sequence[str] = (),
     ) -> None:
+        self.head = head  # as for `pretrained.head`
         self._kernels = kernels_of(model) if kernels else None
         self.model, self._forward, self._loss = model, own_forward, loss
         self.cross_entropy = loss in (cross_entropy, nn.functional.cross_entropy)
@@ -119,9 +126,36 @@ class Objective:
             return call()
         return self._kernels.output(self.model, inputs, call, own=self._forward is not None)
 
-    def chain(self, inputs: Any) -> "Chain | None":
-        kernels = None if self._forward else self._kernels
-        return kernels.chain(self.model, inputs) if kernels else None
+    def chain(self, inputs: Any, tapped: bool = False) -> "Chain | None":
+        kernels = None if self._forward or (tapped and len(self._heads) > 1) else self._kernels
+        tap = self._heads[0].get_parameter("weight") if kernels and tapped else None
+        return kernels.chain(self.model, inputs, tap) if kernels else None
+
+    def tapped(self, inputs: Any) -> tuple[Any, Tensor]:
+        """The output, and what went into the head."""
+        if not torch.is_grad_enabled() and (chain := self.chain(inputs, tapped=True)):
+            output, kept = chain.forward(inputs)
+            features = torch.tensor(chain.tapped(kept)[0]).view(len(inputs), -1)
+            return chain.ended(torch.tensor(output).view(chain.shape)), features
+        seen: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in self._heads:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, a: seen.append(a[0])))
+            output = (self._forward or forward)(self.model, inputs)
+        if not seen:
+            raise SettingsError(
+                f"The model never calls {pretrained.head(self.model, self.head)[0]!r}, which is "
+                "taken for its head. Declare the head as its last Linear layer or convolution."
+            )
+        return output, torch.cat([each.flatten(1) for each in seen], 1)
+
+    def of(self, model: nn.Module) -> "Objective":
+        """The same for a copy of its model."""
+        return Objective(model, self._loss, self._forward, self._kernels is not None, self.head)
+
+    @cached_property
+    def _heads(self) -> list[nn.Module]:
+        return [*map(self.model.get_submodule, pretrained.head(self.model, self.head))]
 
     def loss(self, output: Any, targets: Any) -> Tensor:
         if self.cross_entropy:

@@ -1,6 +1,7 @@
 """A task made ready for a run: its data loaded once, and one model that all clients share."""
 
 import io
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -20,7 +21,7 @@ from fedbloom.data.groups import in_order
 from fedbloom.data.schema import Schema
 from fedbloom.errors import DataError, SettingsError, explained
 from fedbloom.kernels.serving import kernels_of
-from fedbloom.models import pretrained, saved, tensors, wrappers
+from fedbloom.models import personal, pretrained, saved, tensors, wrappers
 from fedbloom.settings import Settings
 from fedbloom.tasks import batches, metrics
 from fedbloom.tasks.collation import Pair, to_device
@@ -54,6 +55,14 @@ class Workload:
         stopped = set(map(id, pretrained.stopped(self.model)))
         frozen = {n: Role.FROZEN for n, t in state.items() if id(t) in stopped}
         self.layout = Layout({**tensors.layout_of(state, self.model.parameters()).roles, **frozen})
+
+    @property
+    def head(self) -> tuple[str, ...]:
+        return self.task.data_schema.head if self.task.data_schema else ()
+
+    def set_personal(self, which: str) -> None:
+        own = personal.find(self.model, which, self.head)
+        self.layout = self.layout.with_personal(n for n, t in self._state().items() if id(t) in own)
 
     def renew_model(self) -> None:
         seeds.seed_globals(self.settings.seed, "model")
@@ -133,10 +142,13 @@ class Workload:
     def load_model(self, model: Model) -> None:
         tensors.load(self.model, list(model.values()), list(model))
 
-    def save_model(self, path: Path, model: Model) -> None:
+    def save_model(self, path: Path, model: Model, without: Collection[str] = ()) -> None:
         self.load_model(model)
+        state = saved.state_dict(self.model)
+        for name in without:
+            del state[name]
         buffer = io.BytesIO()  # torch would report a full disk as a garbled RuntimeError
-        torch.save(saved.state_dict(self.model), buffer)
+        torch.save(state, buffer)
         with files.replacing(path) as file:
             file.write(buffer.getbuffer())
 
@@ -174,6 +186,14 @@ class Workload:
 
     def train_data(self, client: int) -> Dataset[Any]:
         return self._data(client)[1]
+
+    @cached_property
+    def pooled_data(self) -> Dataset[Any]:
+        """What all clients train on."""
+        parts = [
+            self.train_data(client) for client in np.flatnonzero(self.survey.sizes > 0).tolist()
+        ]
+        return batches.joined(parts, self.collate)
 
     def held_out(self, client: int) -> Dataset[Any]:
         return self._data(client)[2]
