@@ -11,6 +11,7 @@ ALGORITHMS = {
     "feddyn": "fedbloom.algorithms.feddyn:FedDyn",
     "moon": "fedbloom.algorithms.moon:Moon",
     "fedbn": "fedbloom.algorithms.fedbn:FedBN",
+    "fedper": "fedbloom.algorithms.fedper:FedPer",
     "ditto": "fedbloom.algorithms.ditto:Ditto",
     "local": "fedbloom.algorithms.baselines:Local",
     "pooled": "fedbloom.algorithms.baselines:Pooled",
