@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from fedbloom import references
+from fedbloom.algorithms import ALGORITHMS
 from fedbloom.core.algorithm import Algorithm, check_choices
 from fedbloom.errors import SettingsError, explained
 from fedbloom.settings import DEFAULTS, UNDECLARED, Settings, by_name
@@ -32,6 +33,14 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
     chosen |= {
         name: values[name] for name in AXES if values[name] != DEFAULTS[name.replace("_", "-")]
     }
+    for name in (
+        chosen.keys() & vars(kind).keys() & {*AXES} if settings.algorithm in ALGORITHMS else ()
+    ):
+        if chosen[name] != vars(kind)[name]:  # its results would stand under the wrong name
+            raise SettingsError(
+                f"{settings.algorithm} cannot run with {name.replace('_', '-')} = "
+                f"{chosen[name]!r}: it is fedavg with {vars(kind)[name]!r}. Choose fedavg."
+            )
     options = {name.replace("-", "_"): value for name, value in settings.algorithm_options.items()}
     refuse_flowers_ways(kind, options, values)
     with explained(SettingsError, f"algorithm: cannot make {kind.__name__}"):

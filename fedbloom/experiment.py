@@ -8,7 +8,9 @@ from pathlib import Path
 from fedbloom import references, sources
 from fedbloom.errors import SettingsError
 from fedbloom.method import method_for
+from fedbloom.models import personal
 from fedbloom.settings import CODE, Settings
+from fedbloom.tasks import heads
 from fedbloom.tasks.task import Task
 from fedbloom.tasks.trial import trial
 from fedbloom.tasks.workload import Workload, task_for
@@ -21,7 +23,7 @@ class Experiment:
         self.method = method_for(settings.replace(out="", resume=""))
         self.workload = Workload(task(self.method.settings))
         self.settings = self.workload.settings
-        self.workload.set_personal(self.method.algorithm.personal)
+        self.workload.set_personal(self.method.algorithm.personal, bool(self.method.twin))
         self.method.check(self.workload.layout)
         for optimizer in self.workload.own_optimizers:
             self.method.rule.check(optimizer)
@@ -38,7 +40,13 @@ class Experiment:
         check_installed(settings)
         experiment = cls.of_run(settings, folder).checked()
         experiment.trial_loss = trial(experiment.workload)
+        experiment.check_head(int(experiment.workload.survey.sizes.argmax()))
         return experiment
+
+    def check_head(self, client: int) -> None:
+        features = self.method.rule.needs_features
+        if features or "head" in personal.words(self.method.algorithm.personal):
+            heads.check(self.workload, client, features)
 
     def checked(self) -> "Experiment":
         s = self.settings

@@ -57,6 +57,7 @@ class Method:
         self._refuse(reducer_for(a).excludes)
         self._refuse(a.excludes)
         self._refuse(_WITH_OWN_MODELS if self.personal else {})
+        self._refuse({"personal": "each client has a whole model of its own"} if a.twin else {})
         self._refuse(_WITH_A_TERM if self.rule.adds_to_loss() else {})
         self._refuse(_WITH_AN_ATTACK if self.settings.attacked else {}, "An attack")
 
@@ -108,6 +109,13 @@ class Method:
         idle = ":" in name and a.rule == "fedavg" and not (own or a.twin or a.pooled)
         said = [f"{name} has no rule and none of {', '.join(HOOKS)}: it runs as FedAvg."] * idle
         trusting = self.settings.tolerate > 0 and not reducer_for(a).each_client
+        adaptive = a.server_optimizer != "sgd"
+        if adaptive and (rate := a.server_learning_rate) >= 1:
+            said.append(
+                f"server-learning-rate is {rate:g}, far more than is usual for its optimizer."
+            )
+        if adaptive and overrides(a, "server_step") and ":" in name:
+            said.append(f"{name}'s server_step is followed by {a.server_optimizer}.")
         return said + ["tolerate has no effect on the mean: set aggregation."] * trusting
 
     def client(self, workload: Workload, client: int) -> Callable[..., TorchClient]:

@@ -95,7 +95,8 @@ def _personal_file(folder: RunFolder, client: int | str | None) -> Path:
     if client is None:
         some = ", ".join(list(known)[:12]) + ", ..." * (len(known) > 12)
         raise SettingsError(f"Each client of this run has its own model. Give a client: {some}.")
-    if (found := known.get(client) if isinstance(client, str) else client) not in ids:
+    found = [*names].index(str(client)) if str(client) in names else client
+    if str(found) not in map(str, ids):
         raise SettingsError(f"No client {client!r} has trained. {nearest(str(client), known)}")
     return folder.path / "personal" / f"{found}.pt"
 

@@ -30,6 +30,14 @@ def test_flwr_run_agrees_with_the_local_engine_and_installs_nothing(flwr_run, tm
     assert distance(torch.load(tmp_path / "run/model.pt"), local.state_dict) <= 1e-5
 
 
+def test_a_method_of_many_parts_is_the_same_on_flowers_engine():
+    settings = {"algorithm": "moon", "server_optimizer": "yogi", "personal": "norm", "rounds": 3}
+    settings |= {"aggregation": "median", "tolerate": 1, "attack": "label-flip", "attackers": 1}
+    theirs, ours = (quick(engine=name, **settings).folder for name in ("flower", "local"))
+    for file in ("model.pt", "personal/0.pt", "personal/3.pt"):
+        assert same(torch.load(theirs / file), torch.load(ours / file))
+
+
 def test_a_dead_worker_is_survived_and_nothing_is_left_behind(survivors, home, tmp_path):
     class Crashes(Blobs):
         def model(self):

@@ -16,6 +16,8 @@ from torch.utils.data import TensorDataset
 
 from fedbloom import Task, load_model, predict, simulate
 from fedbloom.algorithms import ALGORITHMS
+from fedbloom.algorithms.moon import Moon
+from fedbloom.comparison.plan import Plan
 from fedbloom.errors import RunFolderError, SettingsError
 
 every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -281,11 +283,12 @@ def test_moons_term_is_nothing_on_a_first_visit_and_no_part_of_the_loss():
 
 
 def test_ditto_leaves_fedavg_as_it_is_and_without_mu_equals_local():
-    ditto = quick(algorithm="ditto", algorithm_options="mu = 0")
-    assert same(ditto.state_dict, quick(fraction_evaluate=1).state_dict)
-    alone = quick(algorithm="local")
+    some = {"fraction_train": 0.5, "rounds": 4}
+    ditto = quick(algorithm="ditto", algorithm_options="mu = 0", **some)
+    assert same(ditto.state_dict, quick(fraction_evaluate=1, **some).state_dict)
+    alone = quick(algorithm="local", **some)
+    assert [r["client-loss"] for r in ditto.history] == [r["client-loss"] for r in alone.history]
     assert same(models(ditto.folder / "personal"), models(alone.folder / "personal"))
-    assert ditto.history[-1]["accuracy"]
     assert alone.history[-1]["accuracy"] is None
 
 
@@ -299,6 +302,8 @@ def test_an_adaptive_optimizer_leaves_the_statistics_to_the_mean():
     ("settings", "message"),
     [
         ({"algorithm": "fedbn"}, "no normalisation layer"),
+        ({"algorithm": "moon", "model": "logistic"}, "nothing before that trains"),
+        ({"algorithm": "local", "personal": "head"}, "it is fedavg with 'all'"),
         ({"personal": "haed"}, "Did you mean 'head'"),
         ({"algorithm": "moon", "algorithm_options": "temperature = 0"}, "must be above 0"),
         ({"algorithm": "fedadam", "algorithm_options": "beta2 = 1"}, "beta2 must be from 0"),
@@ -364,7 +369,7 @@ def test_sites_end_with_their_simulations_models(init, options):
     (results,) = Path("kit/south/results").iterdir()
     expected = load_model(folder, client="south" if personal else None)
     assert distance(load_model(results).state_dict(), expected.state_dict()) < 1e-5
-    if personal:
+    if personal and options != {"algorithm": "ditto"}:
         with pytest.raises(RunFolderError, match="Each site has its own model"):
             load_model("run", client="south")
     if options == {"algorithm": "local"}:  # only the masked loss leaves
@@ -378,6 +383,51 @@ def test_a_comparison_with_personal_models_scores_all_on_the_same_examples(cli):
     fedavg, local, ditto = (float(row["final-accuracy"]) for row in table)
     assert fedavg == simulate(rounds=2, fraction_evaluate=1).history[-1]["client-accuracy"]
     assert local == ditto
+
+
+def test_a_comparison_gives_each_algorithm_its_own_options():
+    plan = Plan(algorithms=["fedavg", "fedadam", "moon"], seeds=[0])
+    trials = plan.trials({"algorithm-options": "beta1 = 0.8, mu = 5"})
+    assert [t.settings["algorithm-options"] for t in trials] == [{}, {"beta1": 0.8}, {"mu": 5}]
+    with pytest.raises(SettingsError, match="has the option 'muu'"):
+        plan.trials({"algorithm-options": "muu = 5"})
+
+
+def test_a_twin_and_a_rule_keep_their_state_side_by_side():
+    class Both(Moon):
+        twin = "Ditto"
+
+    result = quick(algorithm=Both, rounds=3)
+    assert same(
+        result.state_dict, quick(algorithm="moon", rounds=3, fraction_evaluate=1).state_dict
+    )
+    assert len([*(result.folder / "personal").iterdir()]) == 4
+
+
+def test_personal_tensors_that_are_all_frozen_are_refused():
+    with pytest.raises(SettingsError, match="all of that is frozen"):
+        quick(AwkwardBlobs, personal="fixed")
+
+
+@pytest.mark.parametrize("algorithm", ["fedper", "moon"])
+def test_a_layer_that_is_only_declared_last_is_not_taken_for_the_head(algorithm):
+    class HeadFirst(Blobs):
+        def model(self):
+            return nn.ModuleDict({"out": nn.Linear(8, 3), "body": nn.Linear(4, 8)})
+
+        def forward(self, model, inputs):
+            return model["out"](model["body"](inputs).relu())
+
+    with pytest.raises(SettingsError, match="the output comes from 'out'"):
+        quick(HeadFirst, algorithm=algorithm)
+
+
+def test_a_clients_name_comes_before_its_id():
+    hospitals()
+    for number, path in enumerate(sorted(Path("hospitals").iterdir()), 1):
+        path.rename(path.with_stem(str(number)))
+    folder = simulate(dataset="hospitals", algorithm="local", rounds=1, progress=False).folder
+    assert same(load_model(folder, client=1).state_dict(), torch.load(folder / "personal/0.pt"))
 
 
 def test_a_kit_refuses_what_only_a_simulation_can_do(cli):

@@ -10,6 +10,7 @@ from torch import nn
 
 from fedbloom import Task, simulate, strategies
 from fedbloom.clients import LocalRule, TorchClient, load_personal, local_training
+from fedbloom.clients.state import DiskStore
 from fedbloom.core import attacks, robust
 from fedbloom.errors import QuorumError, SettingsError
 from fedbloom.strategies import classic
@@ -117,24 +118,28 @@ def test_an_attacker_sends_its_forgery_and_its_loss_is_left_out(attack, sent):
     assert result.history[0]["train-loss"] == 8
 
 
-@pytest.mark.parametrize("kind", ["class", "number", "binary"])
+@pytest.mark.parametrize("kind", ["class", "number", "binary", "count", "shares"])
 def test_a_label_flipper_trains_on_the_flipped_labels_and_is_not_scored(kind):
     class Flippable(Task):
         def __init__(self, flipped=()):
             self.flipped = flipped
 
         def model(self):
-            return nn.Linear(4, 3)
+            return nn.Linear(4, 3 if kind in ("class", "shares") else 1)
 
         def train_data(self, client_id):
             x, y = blobs(30, client_id).tensors
-            y, other = {"class": (y, 2 - y), "number": (y + 0.5, -y - 0.5)}.get(
-                kind, ((y > 0).float(), (y == 0).float())
-            )
+            y, other = {
+                "class": (y, 2 - y),
+                "number": (y + 0.5, -y - 0.5),
+                "binary": ((y > 0) / 2 + 0.25, (y == 0) / 2 + 0.25),
+                "count": (y, -y),
+                "shares": (torch.eye(3)[y], torch.eye(3)[2 - y]),
+            }[kind]
             return torch.utils.data.TensorDataset(x, other if client_id in self.flipped else y)
 
         def loss(self, output, target):
-            if kind == "class":
+            if kind in ("class", "shares"):
                 return nn.functional.cross_entropy(output, target)
             return ((output[:, 0] - target) ** 2).mean()
 
@@ -219,6 +224,38 @@ def test_personal_tensors_stay_in_the_context_in_a_users_app(api, name, loop):
         assert began[i] == [first[-1].tolist(), *ended[i][:-1]]
         load_personal(model := Blobs().model(), contexts[i])
         assert model[4].bias.tolist() == ended[i][-1]
+
+
+def test_a_personal_head_with_an_optimizer_of_its_own_stays_too(tmp_path):
+    model, store = Blobs().model(), DiskStore(tmp_path)
+    sent = [t.numpy().copy() for t in model.state_dict().values()]
+    body, head = (torch.optim.SGD(part.parameters(), 0.1) for part in (model[:4], model[4]))
+    with local_training(model, body, (sent, {}), store, "head") as training:
+        model(blobs(9, 0).tensors[0]).sum().backward()
+        body.step(), head.step()
+    assert np.array_equal(training.reply(9)[0][-1], sent[-1])
+    load_personal(other := Blobs().model(), store)
+    assert other[4].bias.tolist() == model[4].bias.tolist() != sent[-1].tolist()
+
+
+def test_what_a_rule_keeps_lasts_through_a_round_in_which_it_does_not_look():
+    class Seldom(LocalRule):
+        name = "seldom"
+
+        def reply(self, update):
+            if self.config["round"] != 2:
+                self.kept["n"] = self.kept.get("n", 0) + 1
+                return {"update": np.full(1, -float(self.kept["n"]))}
+            return {"update": 0 * update}
+
+    class Counting(strategies.FedAvg):
+        rule = "seldom"
+
+        def instructions(self):
+            self.state["round"] = self.state.get("round", 0) + 1
+            return self.state
+
+    assert quick(Bowls(), algorithm=Counting, num_clients=2, rounds=3).state_dict["x"] == 1 + 2
 
 
 class Decaying(LocalRule):

@@ -1,6 +1,6 @@
 """Ditto (Li et al., ICML 2021)."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from fedbloom.algorithms.fedavg import FedAvg
 from fedbloom.algorithms.rule import Correction, LocalRule
@@ -22,7 +22,6 @@ class Ditto(FedAvg):
     """FedAvg, unchanged. Each sampled client also trains a model of its own."""
 
     twin = "Ditto"
-    excludes: ClassVar = {"personal": "each client has a whole model of its own already"}
     mu: float = 0.1
 
     def __init__(self, *args: Any, **options: Any) -> None:

@@ -17,6 +17,7 @@ class ContrastiveTerm(LocalRule):
     """
 
     name = "MOON"
+    needs_features = True
 
     def begin(self) -> None:
         last = self.kept.get("last")  # on a first visit z_p = z_g, and the term is a constant

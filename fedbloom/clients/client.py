@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from fedbloom.algorithms.rule import LocalRule
 from fedbloom.clients import loop, messages
 from fedbloom.clients.hook import FitReply, LocalTraining, load_personal, rule_asked_for
+from fedbloom.clients.kept import Kept
 from fedbloom.clients.shortcut import Shortcut
 from fedbloom.clients.state import StateStore
 from fedbloom.core.wire import Config, Vector
@@ -71,7 +72,11 @@ class TorchClient(NumPyClient):
         return training.reply(count, {"train-loss": loss, "steps": training.steps})
 
     def trained(
-        self, parameters: list[Vector], config: Config, rule: type[LocalRule] | None = None
+        self,
+        parameters: list[Vector],
+        config: Config,
+        rule: type[LocalRule] | None = None,
+        kept: Kept | None = None,
     ) -> tuple[LocalTraining[FitReply], int, float]:
         """The finished training, the number of examples, and their mean loss."""
         optimizers = self._optimizers(config)
@@ -86,6 +91,7 @@ class TorchClient(NumPyClient):
             rule,
             personal=self.personal,
             objective=objective,
+            kept=kept,
         ) as training:
             shortcut = Shortcut(objective, optimizers, training.follower, bound, watchful)
             loss = self._train(objective, optimizers, config, shortcut)

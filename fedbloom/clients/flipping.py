@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from fedbloom.clients.client import TorchClient
 from fedbloom.errors import SettingsError
-from fedbloom.tasks.batches import Batch
-from fedbloom.tasks.objective import logits
+from fedbloom.tasks.batches import Batch, count
+from fedbloom.tasks.objective import are_shares, logits
 from fedbloom.tasks.workload import Workload
+
+_SAMPLE = 1024  # of examples, which show what the targets are
 
 
 @dataclass(eq=False, kw_only=True)
@@ -22,21 +25,30 @@ class FlippingClient(TorchClient):
 
 
 def flip_for(workload: Workload, client: int) -> Callable[[Any], Any]:
-    """A class y becomes C - 1 - y, as do its probabilities. A number changes its sign."""
-    inputs, targets = workload.first_batch(workload.train_data(client), 2)
+    """Of classes, of probabilities or of numbers, whichever the client's targets are."""
+    data, schema = workload.train_data(client), workload.task.data_schema
+    _, targets = workload.first_batch(data, min(count(data), _SAMPLE))
     if not isinstance(targets, torch.Tensor):
         raise SettingsError("label-flip needs targets that are a tensor. Choose another attack.")
-    if targets.is_floating_point() or targets.dtype == torch.bool:
-        if workload.cross_entropy:
-            return lambda y: y.flip(1)
-        binary = not workload.task.data_schema and ((targets == 0) | (targets == 1)).all()
-        return (lambda y: (y == 0).to(y.dtype)) if binary else torch.neg
-    if not (classes := len(workload.task.classes)):
-        workload.model.eval()
-        with torch.no_grad():
-            scores = logits(workload.objective.output(workload.objective.inputs(inputs)))
-        if not (isinstance(scores, torch.Tensor) and scores.ndim > 1):
-            raise SettingsError("label-flip needs the task's `classes`. List them.")
-        last = scores.shape[:-1] == targets.shape  # as the logits of tokens have them
-        classes = max(2, scores.shape[-1 if last else 1])
-    return lambda y: torch.where((y >= 0) & (y < classes), classes - 1 - y, y)  # others are ignored
+    if schema and schema.label:
+        return torch.neg
+    if targets.dtype == torch.bool:
+        return torch.logical_not
+    if not targets.is_floating_point() and (classes := _classes(workload, data)) > 1:
+        return lambda y: torch.where((y >= 0) & (y < classes), classes - 1 - y, y)  # or ignored
+    if ((targets < 0) | (targets > 1)).any():
+        return torch.neg
+    return (lambda y: y.flip(1)) if are_shares(targets) else lambda y: 1 - y
+
+
+def _classes(workload: Workload, data: Dataset[Any]) -> int:
+    """1 if the model gives one number for each target."""
+    if workload.task.classes:
+        return len(workload.task.classes)
+    inputs, targets = workload.first_batch(data, 2)
+    workload.model.eval()
+    with torch.no_grad():
+        scores = logits(workload.objective.output(workload.objective.inputs(inputs)))
+    if not isinstance(scores, torch.Tensor):
+        raise SettingsError("label-flip needs the task's `classes`. List them.")
+    return int(scores.numel() // targets.numel())

@@ -50,8 +50,9 @@ class LocalTraining(Generic[ReplyT]):
         wrap: Callable[..., Any] = lambda *reply: reply,
         personal: str | Sequence[str] = "none",
         objective: Objective | None = None,
+        kept: Kept | None = None,
     ) -> None:
-        """Without an `objective`, the loop is the user's own."""
+        """Without an `objective`, the loop is the user's own. Who gives `kept` must save it."""
         self._model, self._wrap, self._objective = model, wrap, objective
         self._personal = own.find(model, personal, objective.head if objective else ())
         self._optimizers = None if optimizer is None else wrappers.real_optimizers(optimizer)
@@ -59,7 +60,7 @@ class LocalTraining(Generic[ReplyT]):
         self._arrays, self._config = sent
         self._kind = rule or rule_named(rule_asked_for(self._config))
         self._plain = self._kind is PlainSteps  # then nothing needs the gradients
-        self.kept = Kept(self._store, self._config.get(wire.OWN_FROM))
+        self.kept = kept or Kept(self._store)
         if self._kind.adds_to_loss() and objective is None:
             raise ProtocolError(
                 f"{self._kind.name} adds a term to the loss, which your own loop would leave out. "
@@ -130,8 +131,9 @@ class LocalTraining(Generic[ReplyT]):
     def _keep(self, trained: Model) -> list[str]:
         """Returns the names of the personal tensors."""
         if names := self._layout.named(Role.PERSONAL):
-            self.kept.values[own.KEY] = {name: trained[name] for name in names}
-        self.kept.save(self._config)
+            self.kept.values[own.KEY] = {name: trained[name].copy() for name in names}
+        if self.kept.version is None:
+            self.kept.save()
         return names
 
     def _offer(self, rule: LocalRule) -> None:

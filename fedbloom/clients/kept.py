@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fedbloom.clients.state import StateStore
-from fedbloom.core import wire
 from fedbloom.errors import ProtocolError
 
 
@@ -33,22 +32,24 @@ class Kept:
             values[name] = {**values.get(name, {}), inner: array} if inner else array
         return values
 
-    def save(self, config: Mapping[str, Any]) -> None:
+    def save(self, version: int = 1) -> None:
+        if "values" not in vars(self) and not (self.version and self._own.load(self.version)):
+            return
         flat = {}
-        for name, value in vars(self).get("values", {}).items():
+        for name, value in self.values.items():
             for inner, item in value.items() if isinstance(value, Mapping) else [("", value)]:
                 array = flat[f"{name}/{inner}"] = np.asarray(item)
-                if array.dtype.hasobject or "/" in name:
+                if array.dtype.hasobject or "/" in name or not isinstance(inner, str):
                     raise ProtocolError(
-                        f"kept[{name!r}] must be an array, a number or a dict of those, under a "
-                        "name without a slash."
+                        f"kept[{name!r}] must be an array, a number or a dict of those. Its name "
+                        "may have no slash, and a dict's keys must be text."
                     )
-        if "values" in vars(self):
-            new = 1 if self.version is None else config[wire.STATE_TO]
-            self._own.save(new, flat, keep=self.version or 0)
+        self._own.save(version, flat, keep=self.version or 0)
 
     @property
     def _own(self) -> StateStore:
         if self.store is None:
-            raise ProtocolError("This client keeps state between rounds: pass Flower's context.")
+            raise ProtocolError(
+                "Personal tensors and `kept` last between rounds: pass Flower's context."
+            )
         return self.store.own()

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedbloom.algorithms import ALGORITHMS
 from fedbloom.config import anchored
+from fedbloom.core.algorithm import Algorithm
 from fedbloom.errors import SettingsError
 from fedbloom.settings import DEFAULTS, Settings
 
@@ -48,14 +49,17 @@ class Plan(BaseModel):
         if taken := {"algorithm", "seed", "out", "resume"} & self.sweep.keys():
             raise SettingsError(f"{taken.pop()} cannot be swept. See --algorithms and --seeds.")
         trials: dict[str, Trial] = {}
+        offered, used = set[str](), set[str]()
         points = itertools.product(*self.sweep.values())
         for seed, point, algorithm in itertools.product(self.seeds, points, self.algorithms):
             swept = dict(zip(self.sweep, point, strict=True))
             values = {**base, **swept, "algorithm": algorithm, "seed": seed, "out": ""}
             settings = Settings.parse(anchored(DEFAULTS | values, Path.cwd())).values()
-            if algorithm in ALGORITHMS:  # each takes those options that it has
-                kind, given = pkgutil.resolve_name(ALGORITHMS[algorithm]), "algorithm-options"
-                settings[given] = {k: v for k, v in settings[given].items() if hasattr(kind, k)}
+            given = settings["algorithm-options"]
+            own = settings["algorithm-options"] = {
+                k: given[k] for k in given if _takes(settings, k)
+            }
+            offered, used = offered | given.keys(), used | own.keys()
             group = " ".join([algorithm, *(f"{name}={value}" for name, value in swept.items())])
             folder = re.sub(r"[^\w.=-]+", "_", f"{group} seed={seed}")
             if folder in trials:
@@ -63,7 +67,21 @@ class Plan(BaseModel):
             trials[folder] = Trial(group, folder, settings)
         if not trials:
             raise SettingsError("A swept setting has no values.")
+        if unused := offered - used:
+            raise SettingsError(f"None of these algorithms has the option {min(unused)!r}.")
         return list(trials.values())
+
+
+def _takes(settings: Mapping[str, Any], option: str) -> bool:
+    """A built-in algorithm gets only those options that it uses."""
+    if not (reference := ALGORITHMS.get(settings["algorithm"])):
+        return True
+    kind = pkgutil.resolve_name(reference)
+    adaptive = {kind.server_optimizer, settings["server-optimizer"]} - {"auto", "sgd"}
+    own = option in vars(kind) and option not in vars(Algorithm)
+    return (own and option != "proximal_mu") or (
+        bool(adaptive) and option in ("beta1", "beta2", "tau")
+    )
 
 
 def default_folder(base: Mapping[str, Any]) -> Path:

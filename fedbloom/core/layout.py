@@ -48,9 +48,7 @@ class Layout:
         return [value for name, value in model.items() if self.roles[name] in averaged]
 
     def with_personal(self, names: Iterable[str]) -> Self:
-        """What is frozen stays so."""
-        own = {name: Role.PERSONAL for name in names if self.roles[name] is not Role.FROZEN}
-        return type(self)({**self.roles, **own})
+        return type(self)({**self.roles, **dict.fromkeys(names, Role.PERSONAL)})
 
     def changes(
         self, before: Model, after: Model, dtype: DTypeLike = np.float64

@@ -20,7 +20,6 @@ RULE = PREFIX + "rule"
 WEIGHTING = PREFIX + "weighting"
 STATE_FROM = PREFIX + "state-from"
 STATE_TO = PREFIX + "state-to"
-OWN_FROM = PREFIX + "own-from"  # only within fedbloom's own runs
 COUNT_KEY = PREFIX + "count-key"
 VECTOR = PREFIX + "vector."
 

@@ -65,7 +65,7 @@ class Cores(Nodes):
 
         def sound(reply: Reply) -> bool:
             """A client may have failed for being in a worker. One that hung is not tried again."""
-            return not reply.notes.keys() - {"noise"} and (
+            return not reply.notes.keys() - {"noise", "anew"} and (
                 s.round_timeout > 0 or not reply.failures
             )
 

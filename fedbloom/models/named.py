@@ -44,7 +44,9 @@ def fit(schema: Schema, settings: Settings, stored: Schema | None = None) -> Sch
         return _with_input_of(stored, schema).but(head=stored.head)
     schema = _fit_input(schema, settings.replace(model=choose(settings, schema)))
     if ":" in settings.model and (settings.weights or settings.freeze):
-        return schema.but(head=pretrained.output_layers(_own(settings, schema), schema.shape))
+        blank, model = torch.zeros(2, *schema.shape), _own(settings, schema)
+        head = pretrained.output_layers(model, lambda m: m(blank.to(next(m.parameters()))))
+        return schema.but(head=head)
     return schema
 
 

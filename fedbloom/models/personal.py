@@ -9,7 +9,7 @@ from fedbloom.core.wire import Vector
 from fedbloom.errors import SettingsError, nearest
 from fedbloom.models import pretrained, tensors, wrappers
 
-KEY = "model"  # of their values, among what a client keeps
+KEY = "fedbloom.personal"  # of their values, among what a client keeps
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 

@@ -1,6 +1,6 @@
 """Starts a model from given weights, and freezes all of it but the head."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -83,7 +83,7 @@ def _stay(module: nn.Module, mode: bool = True) -> nn.Module:
     return module
 
 
-def output_layers(model: nn.Module, shape: tuple[int, ...]) -> tuple[str, ...]:
+def output_layers(model: nn.Module, run: Callable[[nn.Module], Any]) -> tuple[str, ...]:
     """The layers from which the output follows with no other in between."""
     cuts: dict[Tensor, str] = {}
 
@@ -97,7 +97,7 @@ def output_layers(model: nn.Module, shape: tuple[int, ...]) -> tuple[str, ...]:
             undo.callback(setattr, module, "training", module.training)
             if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
                 undo.enter_context(module.register_forward_hook(partial(cut, name)))
-        output = wrappers.inner(model).eval()(torch.zeros(2, *shape).to(next(model.parameters())))
+        output = run(wrappers.inner(model).eval())
         total = getattr(output, "logits", output).sum()
         reached = zip(
             cuts.values(), torch.autograd.grad(total, [*cuts], allow_unused=True), strict=True

@@ -58,11 +58,16 @@ class Host:
         """The global one, with the client's personal tensors."""
         if not self.method.personal:
             return self.model
-        kept = Kept(DiskStore(self.states / str(client)), self.job.owns.get(client, 0))
-        own = kept.values.get(personal.KEY, {})
+        own = (kept := self._kept(client)).values.get(personal.KEY, {})
         if kept.lost:
             raise BadReplyError("it has lost its own model")
         return {**self.model, **own}
+
+    def _kept(self, client: int, abandoned: threading.Event | None = None) -> Kept:
+        kept = Kept(DiskStore(self.states / str(client), abandoned), self.job.owns.get(client, 0))
+        if self.workload.first_twin:
+            kept.values.setdefault(personal.KEY, self.workload.first_twin)
+        return kept
 
     def _evaluate_all(self) -> dict[str, Vector]:
         tally, each, own = metrics.Tally(), [], dict[int, metrics.Tally]()
@@ -173,17 +178,18 @@ class Host:
         )
         config = {**self.job.config, wire.STATE_FROM: self.job.versions[client]}
         config[NAMES] = "\n".join(self.model)
-        config[wire.OWN_FROM] = self.job.owns.get(client, 0)
+        kept = self._kept(client, abandoned)
         passes = [(self.method.twin, "all")] if self.method.twin else []
         for rule, trainer.personal in [*passes, (self.method.rule, self.method.algorithm.personal)]:
             self.workload.reset_scratch()
             seeds.seed_globals(s.seed, "train", self.job.round, client)
-            training, count, loss = trainer.trained([*self.model.values()], config, rule)
+            training, count, loss = trainer.trained([*self.model.values()], config, rule, kept)
             reply = Reply({client: count}, training.parts(count), loss_sum=loss * count)
             if not math.isfinite(reply.loss_sum) and count:
                 raise BadReplyError(NOT_FINITE)
-            if training.kept.lost:
-                self.total.notes.setdefault("anew", []).append(client)
+        kept.save(config[wire.STATE_TO])
+        if kept.lost:
+            self.total.notes.setdefault("anew", []).append(client)
         if training.rule.lost_state:
             raise BadReplyError(LOST_STATE)
         check(reply, [client], self.shapes)

@@ -147,6 +147,7 @@ class Station:
         if job.kind == "query":
             loaded.check_budget(loaded.counts.patients)
             trial(workload, [loaded.client])
+            loaded.experiment.check_head(loaded.client)
             return Reply(notes={"model": workload.model_checksum()})
         host = Host(loaded.experiment, job, folder, loaded.site.redact)
         if job.kind == "finish":

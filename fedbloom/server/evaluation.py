@@ -34,8 +34,9 @@ class Evaluation:
 
     def run(self, round_: int, model: Model) -> Row:
         row = self._federated(round_, model) if self.held_out.any() else {}
-        if self.workload.layout.named(Role.PERSONAL) or self.workload.test_data is None:
-            return row  # a global model that lacks the personal tensors has no score
+        personal = self.workload.first_twin or self.workload.layout.named(Role.PERSONAL)
+        if personal or self.workload.test_data is None:  # no client would use the global model
+            return row
         return self._central(round_, model) | row
 
     def _central(self, round_: int, model: Model) -> Row:

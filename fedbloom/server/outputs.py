@@ -72,13 +72,13 @@ def finish(
 def _save_personal(folder: RunFolder, model: Model, evaluation: Evaluation) -> None:
     """A file for each client that has trained, with what model.pt lacks. Sites keep theirs."""
     workload, states = evaluation.workload, folder.checkpoint.parent / "clients"
-    (folder.path / "personal").mkdir(exist_ok=True)
+    at_sites = workload.settings.dataset == SITES
+    if not (at_sites and workload.first_twin):  # that server's model is whole
+        (folder.path / "personal").mkdir(exist_ok=True)
     shared = [name for name, role in workload.layout.roles.items() if role is not Role.PERSONAL]
-    if len(shared) == len(workload.layout.roles):  # the clients have twins
+    if workload.first_twin:
         shared = workload.layout.named(Role.FROZEN)
-    for client, version in (
-        evaluation.nodes.owns.items() if workload.settings.dataset != SITES else ()
-    ):
+    for client, version in evaluation.nodes.owns.items() if not at_sites else ():
         path = folder.path / "personal" / f"{client}.pt"
         if own := Kept(DiskStore(states / str(client)), version).values.get(KEY):
             workload.save_model(path, {**model, **own}, shared)

@@ -69,7 +69,7 @@ def cross_entropy(output: Any, target: Any) -> Tensor:
     if not isinstance(output, Tensor) and isinstance(own := _member(output, "loss"), Tensor):
         return own
     scores = logits(output)
-    if not isinstance(target, Tensor) or (target.is_floating_point() and not _are_shares(target)):
+    if not isinstance(target, Tensor) or (target.is_floating_point() and not are_shares(target)):
         raise DataError(
             "The default loss, cross-entropy, needs targets that are class numbers in integers, or "
             "each class's probability. Turn the labels into those, or give a `loss` of your own."
@@ -79,7 +79,7 @@ def cross_entropy(output: Any, target: Any) -> Tensor:
     return nn.functional.cross_entropy(scores, target)
 
 
-def _are_shares(target: Tensor) -> bool:
+def are_shares(target: Tensor) -> bool:
     """PyTorch takes any floats for probabilities, and over one class the loss is always 0."""
     if target.ndim < 2 or target.shape[1] < 2:
         return False

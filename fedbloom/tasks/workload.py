@@ -60,9 +60,13 @@ class Workload:
     def head(self) -> tuple[str, ...]:
         return self.task.data_schema.head if self.task.data_schema else ()
 
-    def set_personal(self, which: str) -> None:
-        own = personal.find(self.model, which, self.head)
-        self.layout = self.layout.with_personal(n for n, t in self._state().items() if id(t) in own)
+    def set_personal(self, which: str, twins: bool) -> None:
+        own, frozen = personal.find(self.model, which, self.head), self.layout.named(Role.FROZEN)
+        names = {name for name, t in self._state().items() if id(t) in own}.difference(frozen)
+        if own and not names:
+            raise SettingsError(f"personal is {which}, but all of that is frozen. Let it train.")
+        self.layout = self.layout.with_personal(names)
+        self.first_twin = {n: a.copy() for n, a in self.exchanged().items()} if twins else {}
 
     def renew_model(self) -> None:
         seeds.seed_globals(self.settings.seed, "model")
