@@ -51,6 +51,9 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
             algorithm = _copied(found, chosen | arguments, options, chosen)
     refuse_flowers_ways(kind, vars(algorithm), values)
     check_choices(algorithm)
+    plain = settings.algorithm in ALGORITHMS and algorithm.server_optimizer == "sgd"
+    if plain and (idle := options.keys() & {"beta1", "beta2", "tau"}):
+        raise SettingsError(f"{min(idle)} needs an adaptive server-optimizer, such as adam.")
     own = {k: v for k in shared if (v := chosen.get(k, getattr(algorithm, k))) is not None}
     if found is not kind and "algorithm" in settings.objects:  # so that config.toml can repeat it
         own["algorithm_options"] = {k: v for k, v in arguments.items() if k not in shared}

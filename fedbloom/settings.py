@@ -24,14 +24,15 @@ from pydantic import (
 )
 
 from fedbloom.algorithms import ALGORITHMS
-from fedbloom.core.attacks import ATTACKS
-from fedbloom.core.optimizers import OPTIMIZERS
-from fedbloom.core.robust import AGGREGATIONS
 from fedbloom.errors import SettingsError, nearest
 
 DOWNLOADED = ("mnist", "fashion-mnist", "cifar10", "cifar100")
 DATASETS = ("digits", *DOWNLOADED, "synthetic")
 PARTITIONS = ("auto", "iid", "dirichlet", "labels", "quantity", "natural")
+# The names of what `core` has. Importing that would load NumPy for --help.
+OPTIMIZERS = ("sgd", "adam", "yogi", "adagrad")
+AGGREGATIONS = ("median", "trimmed-mean", "krum", "geometric-median")
+ATTACKS = ("sign-flip", "alie", "ipm", "label-flip")
 HUB = "hf:"
 SITES = "sites"  # the `dataset` of a deployment
 NOT_AT_SITES = (

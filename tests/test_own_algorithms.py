@@ -26,6 +26,7 @@ CENTRES = [1, 2, 3, 10]  # their mean is 4, and their median 2.5
 
 @pytest.fixture(autouse=True)
 def no_rule_outlives_its_test(monkeypatch):
+    rules.rule_named("fedavg")  # which imports the built-in ones
     monkeypatch.setattr(rules, "_DEFINED", dict(rules._DEFINED))
 
 

@@ -11,8 +11,9 @@ from torch import nn
 from fedbloom import Task, simulate, strategies
 from fedbloom.clients import LocalRule, TorchClient, load_personal, local_training
 from fedbloom.clients.state import DiskStore
-from fedbloom.core import attacks, robust
+from fedbloom.core import attacks, optimizers, robust
 from fedbloom.errors import QuorumError, SettingsError
+from fedbloom.settings import AGGREGATIONS, ATTACKS, OPTIMIZERS
 from fedbloom.strategies import classic
 
 every_rule = pytest.mark.parametrize("rule", robust.AGGREGATIONS)
@@ -54,6 +55,12 @@ def test_a_rule_is_its_definition_at_any_scale(rule, mixing, scale):
         updates = robust.Updates([*(rows * scale)])
         found = robust.AGGREGATIONS[rule].combine(updates.mixed(f) if mixing else updates, f)
         assert found / scale == pytest.approx(by_hand(rule, rows, f, mixing), abs=1e-4)
+
+
+def test_the_settings_name_all_that_there_is():
+    assert tuple(robust.AGGREGATIONS) == AGGREGATIONS
+    assert tuple(optimizers.OPTIMIZERS) == OPTIMIZERS
+    assert (*attacks.FORGERIES, "label-flip") == ATTACKS
 
 
 def test_long_updates_are_taken_in_blocks():

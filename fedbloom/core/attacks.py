@@ -34,4 +34,3 @@ def _mean(updates: Sequence[Vector]) -> Vector:
 
 
 FORGERIES: dict[str, Forgery] = {"sign-flip": sign_flip, "alie": alie, "ipm": ipm}
-ATTACKS = (*FORGERIES, "label-flip")
