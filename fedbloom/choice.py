@@ -4,11 +4,13 @@ import copy
 import inspect
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from fedbloom import references
 from fedbloom.algorithms import ALGORITHMS
 from fedbloom.core.algorithm import Algorithm, check_choices
+from fedbloom.core.optimizers import ADAPTIVE_OPTIONS
 from fedbloom.errors import SettingsError, explained
 from fedbloom.settings import DEFAULTS, UNDECLARED, Settings, by_name
 from fedbloom.strategies.messages import refuse_flowers_ways
@@ -33,14 +35,8 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
     chosen |= {
         name: values[name] for name in AXES if values[name] != DEFAULTS[name.replace("_", "-")]
     }
-    for name in (
-        chosen.keys() & vars(kind).keys() & {*AXES} if settings.algorithm in ALGORITHMS else ()
-    ):
-        if chosen[name] != vars(kind)[name]:  # its results would stand under the wrong name
-            raise SettingsError(
-                f"{settings.algorithm} cannot run with {name.replace('_', '-')} = "
-                f"{chosen[name]!r}: it is fedavg with {vars(kind)[name]!r}. Choose fedavg."
-            )
+    if settings.algorithm in ALGORITHMS:
+        _check_preset(settings.algorithm, vars(kind), chosen)
     options = {name.replace("-", "_"): value for name, value in settings.algorithm_options.items()}
     refuse_flowers_ways(kind, options, values)
     with explained(SettingsError, f"algorithm: cannot make {kind.__name__}"):
@@ -52,7 +48,7 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
     refuse_flowers_ways(kind, vars(algorithm), values)
     check_choices(algorithm)
     plain = settings.algorithm in ALGORITHMS and algorithm.server_optimizer == "sgd"
-    if plain and (idle := options.keys() & {"beta1", "beta2", "tau"}):
+    if plain and (idle := options.keys() & ADAPTIVE_OPTIONS):
         raise SettingsError(f"{min(idle)} needs an adaptive server-optimizer, such as adam.")
     own = {k: v for k in shared if (v := chosen.get(k, getattr(algorithm, k))) is not None}
     if found is not kind and "algorithm" in settings.objects:  # so that config.toml can repeat it
@@ -61,6 +57,16 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
         own["fraction_evaluate"] = settings.fraction_evaluate or 1.0  # nothing else can score them
     unset = {name: usual for name, usual in UNDECLARED.items() if settings.values()[name] == "auto"}
     return algorithm, settings.replace(**unset | by_name(own))
+
+
+def _check_preset(algorithm: str, preset: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+    """With another choice on its own axis, its results would stand under the wrong name."""
+    for name in chosen.keys() & preset.keys() & {*AXES}:
+        if chosen[name] != preset[name]:
+            raise SettingsError(
+                f"{algorithm} cannot run with {name.replace('_', '-')} = {chosen[name]!r}: it is "
+                f"fedavg with {preset[name]!r}. Choose fedavg."
+            )
 
 
 def _constructed(

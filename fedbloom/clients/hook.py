@@ -187,9 +187,9 @@ class LocalTraining(Generic[ReplyT]):
             advice = "Use it inside the `with` block, or pass None if your loop makes its own."
         if not self.steps:
             raise ProtocolError(f"{rule.name} was not applied, as {which} took no step. {advice}")
-        stepped = set(map(id, compress(rule.parameters, rule.parameter_steps)))
+        stepped = set(map(id, compress(rule.parameters, rule.parameter_steps))) | self._personal
         for (name, tensor), loaded in zip(self._tensors.items(), self._loaded, strict=True):
-            if tensor.requires_grad and id(loaded) not in stepped | self._personal:
+            if tensor.requires_grad and id(loaded) not in stepped:
                 began = torch.from_numpy(before[name]).to(tensor)
                 if not torch.equal(began, tensor):
                     raise ProtocolError(

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fedbloom.algorithms import ALGORITHMS
 from fedbloom.config import anchored
 from fedbloom.core.algorithm import Algorithm
+from fedbloom.core.optimizers import ADAPTIVE_OPTIONS
 from fedbloom.errors import SettingsError
 from fedbloom.settings import DEFAULTS, Settings
 
@@ -79,9 +80,7 @@ def _takes(settings: Mapping[str, Any], option: str) -> bool:
     kind = pkgutil.resolve_name(reference)
     adaptive = {kind.server_optimizer, settings["server-optimizer"]} - {"auto", "sgd"}
     own = option in vars(kind) and option not in vars(Algorithm)
-    return (own and option != "proximal_mu") or (
-        bool(adaptive) and option in ("beta1", "beta2", "tau")
-    )
+    return (own and option != "proximal_mu") or (bool(adaptive) and option in ADAPTIVE_OPTIONS)
 
 
 def default_folder(base: Mapping[str, Any]) -> Path:

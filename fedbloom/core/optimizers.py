@@ -14,6 +14,7 @@ class Optimizer(NamedTuple):
     variance: Callable[[Vector, Vector, float], Vector] | None = None  # from v, d^2 and beta2
 
 
+ADAPTIVE_OPTIONS = ("beta1", "beta2", "tau")
 OPTIMIZERS = {
     "sgd": Optimizer(1.0),
     "adam": Optimizer(0.01, 0.9, lambda v, square, b: b * v + (1 - b) * square),

@@ -111,7 +111,8 @@ def _read(settings: Settings, size: cache.Size, stored: Schema | None) -> _Files
     clients, owners = labels.owners_of(listing, how.problems)
     sites = _sites(listing, owners, how) if draft.label_column else []  # only tables have one
     remarks = list(source.remarks)
-    sizes = [withholding.count(withholding.patients(listing, rows, settings)) for rows in sites]
+    patients = [withholding.patients(listing, rows, settings) for rows in sites]
+    sizes = [*map(withholding.count, patients)]
     if sites and min(sizes) < settings.min_examples:
         sites = []
         remarks.append(
@@ -119,7 +120,9 @@ def _read(settings: Settings, size: cache.Size, stored: Schema | None) -> _Files
             "site, so no client withholds rare classes or scores"
         )
     if sites and draft.classes and not settings.classes:
-        named = withholding.named_classes(listing, sites, settings)
+        named = withholding.named_classes(
+            listing, zip(sites, patients, strict=True), settings.min_examples
+        )
         if rare := [name for name in draft.classes if labels.value_of(name) not in named]:
             draft = draft.but(classes=checked(tuple(c for c in draft.classes if c not in rare)))
             listing = withholding.of_classes(listing, draft.classes)

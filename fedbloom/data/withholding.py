@@ -1,6 +1,6 @@
 """What a site keeps to itself because too few of its patients share it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -30,14 +30,11 @@ def common(texts: Texts, rows: Vector, whose: Vector, least: int) -> dict[str, i
     return {text: n for text, n in zip(texts.values, counts, strict=False) if text and n >= least}
 
 
-def named_classes(listing: Listing, sites: Sequence[Vector], settings: Settings) -> set[str]:
-    """Those that are common at one of the sites, each given by its rows, as `labels.value_of`."""
+def named_classes(listing: Listing, sites: Iterable[tuple[Vector, Vector]], least: int) -> set[str]:
+    """Those that are common at a site, as `labels.value_of`. Each gives its rows and patients."""
     assert listing.labels is not None
     texts = listing.labels.mapped(lambda label: labels.value_of(labels.clean(label)))
-    least = settings.min_examples
-    return {
-        n for rows in sites for n in common(texts, rows, patients(listing, rows, settings), least)
-    }
+    return {name for rows, whose in sites for name in common(texts, rows, whose, least)}
 
 
 def without_rare_units(listing: Listing, whose: Vector, least: int) -> dict[str, Feature]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from fedbloom import seeds
 from fedbloom.core import cohorts
-from fedbloom.core.layout import Role
 from fedbloom.core.replies import BadReplyError, check
 from fedbloom.core.wire import Model, Vector
 from fedbloom.privacy import words
@@ -34,9 +33,8 @@ class Evaluation:
 
     def run(self, round_: int, model: Model) -> Row:
         row = self._federated(round_, model) if self.held_out.any() else {}
-        personal = self.workload.first_twin or self.workload.layout.named(Role.PERSONAL)
-        if personal or self.workload.test_data is None:  # no client would use the global model
-            return row
+        if self.workload.own_models or self.workload.test_data is None:
+            return row  # no client would use the global model, or nothing can test it
         return self._central(round_, model) | row
 
     def _central(self, round_: int, model: Model) -> Row:

@@ -29,15 +29,13 @@ def title(settings: Settings) -> str:
     return legible(f"{settings.algorithm} on {data}, {settings.num_clients:,} clients")
 
 
-def finish(
-    folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation, personal: bool
-) -> str:
+def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) -> str:
     from fedbloom.runs import plots  # matplotlib is slow to import
 
     workload, tally, note = evaluation.workload, evaluation.tally, evaluation.note
     history, settings, path = checkpoint.history, workload.settings, folder.path
     workload.save_model(path / "model.pt", checkpoint.model, workload.layout.named(Role.PERSONAL))
-    if personal:
+    if workload.own_models:
         _save_personal(folder, checkpoint.model, evaluation)
     given = (settings.objects.get(name) for name in ("model", "task"))
     if any(isinstance(thing, nn.Module | Task | partial) for thing in given):

@@ -64,10 +64,8 @@ class Rounds:
         self.training = Training(
             method, self.federation, nodes, sizes, cache(workload.patient_counts)
         )
-        scoring, nodes.owns = (
-            held_out * (1 if scored is None else scored),
-            self.federation.ledger.owns,
-        )
+        nodes.owns = self.federation.ledger.owns
+        scoring = held_out * (1 if scored is None else scored)
         scoring[self.training.attackers] = 0
         self.evaluation = Evaluation(workload, nodes, scoring, self.note)
 
@@ -104,9 +102,8 @@ class Rounds:
             raise
         if self.evaluation.tally is None:  # killed after its last round: the tables are still due
             self.evaluation.run(len(history), self.checkpoint.model)
-        personal = self.experiment.method.personal
         with self._writing():
-            summary = outputs.finish(folder, self.checkpoint, self.evaluation, personal)
+            summary = outputs.finish(folder, self.checkpoint, self.evaluation)
         self.nodes.finish(self.checkpoint.model, self.note)
         self.listener({"summary": summary})
 

@@ -36,7 +36,7 @@ class SiteData:
         self._told = Holdings.of(listing, how)
         classes = tuple(map(labels.clean, settings.classes)) or self._told.classes
         if self._told.classes:
-            named = withholding.named_classes(listing, [everyone], settings)
+            named = withholding.named_classes(listing, [(everyone, whose)], settings.min_examples)
             common = tuple(name for name in classes if labels.value_of(name) in named)
             fewer = {"classes": common, "withheld": len(classes) - len(common)}
             self._told = self._told.model_copy(update=fewer)

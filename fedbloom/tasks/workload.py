@@ -67,6 +67,7 @@ class Workload:
             raise SettingsError(f"personal is {which}, but all of that is frozen. Let it train.")
         self.layout = self.layout.with_personal(names)
         self.first_twin = {n: a.copy() for n, a in self.exchanged().items()} if twins else {}
+        self.own_models = twins or bool(names)  # whether each client has one
 
     def renew_model(self) -> None:
         seeds.seed_globals(self.settings.seed, "model")
