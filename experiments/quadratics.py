@@ -59,15 +59,15 @@ class Quadratics(Task):
 
 
 if __name__ == "__main__":
-    from fedbloom.runs import plots
+    from fedbloom.runs import figures, scores
     from fedbloom.runs.folder import RunFolder
 
     out = Path(__file__).resolve().parents[1] / "runs/quadratics"
-    with plots.figure(out / "distance.png", (6.5, 4), print) as figure:
+    with figures.figure(out / "distance.png", (6.5, 4), print) as figure:
         axes = figure.subplots()
         for name in ("fedavg", "fedprox", "scaffold", "fednova"):
             run = RunFolder(out / f"{name}_seed=0")
-            rounds, distances = plots.series(run.history(), "distance")
+            rounds, distances = zip(*scores.series(run.history(), "distance").items(), strict=True)
             axes.plot(rounds, np.log10(distances), label=name)
             print(f"{name}: {distances[-1]:.3g}")
         closed = np.linalg.norm(fixed_point(run.settings().learning_rate) - OPTIMUM)

@@ -42,15 +42,17 @@ def held_out_accuracy(run):
 
 
 if __name__ == "__main__":
-    from fedbloom.runs import plots
+    from fedbloom.runs import figures, scores
     from fedbloom.runs.folder import RunFolder
 
     out = Path(__file__).resolve().parents[1] / "runs/synthetic"
-    with plots.figure(out / "training-loss.png", (9, 3.6), print) as figure:
+    with figures.figure(out / "training-loss.png", (9, 3.6), print) as figure:
         for axes, stragglers in zip(figure.subplots(1, 2, sharey=True), (0, 0.9), strict=True):
             for mu in (0, 1):
                 run = RunFolder(out / f"fedprox_stragglers={stragglers}_proximal-mu={mu}_seed=0")
-                rounds, losses = plots.series(run.history(), "test-loss")
+                rounds, losses = zip(
+                    *scores.series(run.history(), "test-loss").items(), strict=True
+                )
                 axes.plot(rounds, losses, label=f"mu = {mu}")
                 print(
                     f"stragglers {stragglers:.0%}, mu {mu}: final loss {losses[-1]:.3f}, "

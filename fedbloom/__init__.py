@@ -4,15 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedbloom.comparison.report import Comparison
+    from fedbloom.comparison.runner import compare
     from fedbloom.prediction import load_model, predict
     from fedbloom.simulation import Result, simulate
     from fedbloom.tasks.task import Task
 
-__all__ = ["Result", "Task", "load_model", "predict", "simulate"]
+__all__ = ["Comparison", "Result", "Task", "compare", "load_model", "predict", "simulate"]
 __version__ = "0.2.0"
 
 # Loaded on first use, so that `import fedbloom` does not import torch.
 _HOMES = {
+    "Comparison": "comparison.report",
+    "compare": "comparison.runner",
     "Result": "simulation",
     "Task": "tasks.task",
     "simulate": "simulation",

@@ -47,8 +47,7 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
             algorithm = _copied(found, chosen | arguments, options, chosen)
     refuse_flowers_ways(kind, vars(algorithm), values)
     check_choices(algorithm)
-    plain = settings.algorithm in ALGORITHMS and algorithm.server_optimizer == "sgd"
-    if plain and (idle := options.keys() & ADAPTIVE_OPTIONS):
+    if idle := [name for name in options.keys() & ADAPTIVE_OPTIONS if not takes(settings, name)]:
         raise SettingsError(f"{min(idle)} needs an adaptive server-optimizer, such as adam.")
     own = {k: v for k in shared if (v := chosen.get(k, getattr(algorithm, k))) is not None}
     if found is not kind and "algorithm" in settings.objects:  # so that config.toml can repeat it
@@ -57,6 +56,16 @@ def algorithm_for(settings: Settings) -> tuple[Algorithm, Settings]:
         own["fraction_evaluate"] = settings.fraction_evaluate or 1.0  # nothing else can score them
     unset = {name: usual for name, usual in UNDECLARED.items() if settings.values()[name] == "auto"}
     return algorithm, settings.replace(**unset | by_name(own))
+
+
+def takes(settings: Settings, option: str) -> bool:
+    """Whether the algorithm has any use for that option. A user's own is taken to."""
+    if settings.algorithm not in ALGORITHMS:
+        return True
+    kind, option = references.find(settings, "algorithm"), option.replace("-", "_")
+    if option in ADAPTIVE_OPTIONS:
+        return bool({kind.server_optimizer, settings.server_optimizer} - {"auto", "sgd"})
+    return option in vars(kind) and option not in {*vars(Algorithm), *_SHARED}
 
 
 def _check_preset(algorithm: str, preset: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from fedbloom.errors import SettingsError, legible, nearest
-from fedbloom.settings import DATASETS, HUB, SITES, Settings, by_name
+from fedbloom.settings import DATASETS, DEFAULTS, HUB, SITES, Settings, by_name
 
 _PATHS = ("dataset", "test-data", "data-dir", "weights", "out", "resume")
 _NOT_PATHS = {"dataset": (*DATASETS, SITES), "weights": ("torchvision",)}
@@ -21,7 +21,10 @@ def anchored(values: Mapping[str, Any], base: Path | None) -> dict[str, Any]:
     named = by_name(values)
     for name in _PATHS:
         value = named.get(name)
-        if not value or not isinstance(value, str) or value in _NOT_PATHS.get(name, ()):
+        if not value or not isinstance(value, str):
+            continue
+        users = value == SITES and base and (base / value).is_dir()  # a likely name for a folder
+        if value in _NOT_PATHS.get(name, ()) and not users:
             continue
         prefix = HUB if value.startswith(HUB) else ""
         path = Path(value.removeprefix(prefix)).expanduser()
@@ -49,6 +52,27 @@ def to_toml(settings: Settings, base: Path) -> str:
         if legible(values[name]) != values[name]:
             raise SettingsError(f"{name}: {legible(values[name])} is not UTF-8. Rename it.")
     return tomli_w.dumps(values)
+
+
+def changed(settings: Settings) -> dict[str, Any]:
+    """What a config file must have to give these settings."""
+    usual = Settings.parse(anchored(DEFAULTS, None)).values()
+    values = {k: v for k, v in settings.values().items() if v not in (usual[k], DEFAULTS[k])}
+    unread = {*settings.unread(), "out", "resume"}
+    return {"algorithm": settings.algorithm} | {k: v for k, v in values.items() if k not in unread}
+
+
+def from_here(path: str) -> str:
+    """Relative, if it lies below the working directory."""
+    inside = Path(path).is_absolute() and Path(path).is_relative_to(Path.cwd())
+    return os.path.join(".", os.path.relpath(path)) if inside else path  # noqa: PTH118
+
+
+def portable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """For a page that is handed on."""
+    paths = {k: legible(from_here(v)) for k, v in values.items() if k in _PATHS and type(v) is str}
+    inner = {k: portable(v) for k, v in values.items() if isinstance(v, Mapping)}
+    return {**values, **paths, **inner}
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The failures that fedbloom explains. The command line prints them without a traceback."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -61,18 +62,38 @@ def explained(kind: type[FedbloomError], what: str, advice: str = "") -> Iterato
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """Suggest the known word that was probably meant, or list them all."""
-    known = list(known)
-    if word.lstrip("-") == "lr":
-        word = word.replace("lr", "learning-rate")
-    if close := get_close_matches(word.lower(), known, n=1):
-        return f"Did you mean {close[0]!r}?"
-    return f"Choose from {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"
+    """Suggest the few known words that were probably meant, or list them if they are few."""
+    known, word = list(known), re.sub(r"\blr\b", "learning-rate", word.lower())
+    parts = set(re.findall(r"\w+", word))
+    holding = [name for name in known if parts and parts <= set(re.findall(r"\w+", name))]
+    close = get_close_matches(word, known, 1) + get_close_matches(word, known, 3, 0.8)
+    if (
+        close := [word]
+        if word in known
+        else [*dict.fromkeys([*sorted(holding, key=len), *close])][:3]
+    ):
+        return f"Did you mean {listed(map(repr, close), 'or')}?"
+    if len(known) > 15:
+        return f"The nearest are {listed(map(repr, get_close_matches(word, known, 3, 0)))}."
+    return f"Choose from {', '.join(known)}."
+
+
+def listed(names: Iterable[str], joint: str = "and", most: int = 5) -> str:
+    """As in a sentence."""
+    items = list(names)
+    if len(items) > most:
+        items[most - 1 :] = [f"{len(items) - most + 1:,} more"]
+    return f" {joint} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def legible(text: str) -> str:
     """With the bytes of a file name that is not UTF-8 spelt out, as in caf\\xe9."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def printable(text: str) -> str:
+    """Legible, on one line, and without the characters that steer a terminal or end an SVG."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ufffe\uffff]", " ", legible(text))
 
 
 def one_line(error: BaseException) -> str:

@@ -51,12 +51,24 @@ class Experiment:
     def checked(self) -> "Experiment":
         s = self.settings
         self.method.check_federation(self.workload)
-        scored = s.patience and (s.fraction_evaluate or self.workload.test_data)
-        if s.patience and not (scored and s.evaluate_every):
-            raise SettingsError(
-                "patience needs test data or fraction-evaluate, and evaluate-every."
-            )
+        if s.patience and not s.evaluate_every:
+            raise SettingsError("patience needs evaluate-every.")
+        if s.validation_share:
+            self._check_validation()
+        elif s.patience and not (s.fraction_evaluate or self.workload.test_data):
+            raise SettingsError("patience needs validation examples, but validation is 0.")
         return self
+
+    def _check_validation(self) -> None:
+        s, workload = self.settings, self.workload
+        needs = f"{'patience' if s.patience else 'A choice'} needs validation examples"
+        if s.private and workload.at_server[True] is None:
+            raise SettingsError(f"{needs}, which under differential privacy come from test data.")
+        if not s.private and (workload.scored_sizes(True) > 0).sum() <= s.secure_aggregation:
+            raise SettingsError(
+                f"{needs}, and too few clients can spare any: each keeps one to train on, and a "
+                "site tells no score of fewer than min-examples. Raise validation."
+            )
 
     @cached_property
     def checksums(self) -> dict[str, int]:

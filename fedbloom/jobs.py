@@ -32,6 +32,7 @@ class Job(BaseModel):
     owns: dict[int, int] = {}  # and of what it keeps for itself
     attackers: list[int] = []  # among `clients`
     work_shares: dict[int, float] = {}
+    validating: bool = False  # whether an evaluation is on the validation examples
     # For sites:
     sites: dict[str, str] = {}  # each with its public key
     code: dict[str, str] = {}  # the checksums of the users' modules

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from fedbloom import choice, seeds
+from fedbloom.algorithms import ALGORITHMS
 from fedbloom.algorithms.rule import RULE_HOOKS, rule_named
 from fedbloom.clients import TorchClient
 from fedbloom.clients.flipping import flip_for
@@ -30,6 +31,7 @@ from fedbloom.tasks.workload import Workload
 Row: TypeAlias = dict[str, Any]
 _EXACT_CLIENTS, _GRID = 50, 1.1
 _PRIVACY = ("dp-clip-norm", "dp-level")
+_OF_THE_SERVER = ("server-optimizer", "server-learning-rate", "server-momentum", "weighting")
 _WITH_OWN_MODELS = {
     **dict.fromkeys(_PRIVACY, "the scores of clients' own models would be told without noise"),
     "patience": "clients keep only the latest of their own models, and not the best",
@@ -117,6 +119,16 @@ class Method:
         if adaptive and overrides(a, "server_step") and ":" in name:
             said.append(f"{name}'s server_step is followed by {a.server_optimizer}.")
         return said + ["tolerate has no effect on the mean: set aggregation."] * trusting
+
+    def unread(self) -> list[str]:
+        """Settings whose value makes no difference to it."""
+        a, names = self.algorithm, self.settings.unread()
+        names += ["proximal-mu"] * (not hasattr(a, "proximal_mu"))
+        if self.settings.algorithm in ALGORITHMS:  # a user's own may read any
+            names += ["tolerate", "mixing"] * (a.aggregation == "mean")
+            names += [*_OF_THE_SERVER] * (a.personal == "all")
+            names += ["weighting"] * (a.pooled or a.aggregation != "mean")
+        return names
 
     def client(self, workload: Workload, client: int) -> Callable[..., TorchClient]:
         return TorchClient
@@ -210,7 +222,7 @@ class ExampleMethod(Method):
             raise SettingsError('dp-level example needs Opacus. In fedbloom: pip install ".[dp]"')
 
     def client(self, workload: Workload, client: int) -> Callable[..., TorchClient]:
-        patients, _ = workload.patients(client)
+        patients = workload.patients(client).trained
         steps = self.private_steps(int(patients.max(initial=0)) + 1)
         return partial(
             PrivateClient, patients=patients, steps=steps, bound=self.settings.dp_clip_norm
@@ -247,7 +259,7 @@ class ExampleMethod(Method):
 
 def eligible_of(workload: Workload) -> Vector:
     """The clients that have something to train on."""
-    return np.flatnonzero(workload.survey.sizes - workload.held_out_sizes())
+    return np.flatnonzero(workload.train_sizes())
 
 
 def _check_spelling(kind: type, hooks: tuple[str, ...], others: tuple[str, ...]) -> None:

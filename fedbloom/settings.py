@@ -33,6 +33,7 @@ PARTITIONS = ("auto", "iid", "dirichlet", "labels", "quantity", "natural")
 OPTIMIZERS = ("sgd", "adam", "yogi", "adagrad")
 AGGREGATIONS = ("median", "trimmed-mean", "krum", "geometric-median")
 ATTACKS = ("sign-flip", "alie", "ipm", "label-flip")
+VALIDATION = 0.2  # the usual share
 HUB = "hf:"
 SITES = "sites"  # the `dataset` of a deployment
 NOT_AT_SITES = (
@@ -117,7 +118,7 @@ def _column_kinds(value: Any) -> Any:
 
 Auto = Literal["auto"]
 Share = Annotated[float, Field(ge=0, le=1)]
-Momentum = Annotated[float, Field(ge=0, lt=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Joined = Annotated[str, BeforeValidator(_joined)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
@@ -156,7 +157,7 @@ class Settings(BaseModel):
         "Scales the server's step. auto is the algorithm's own, or its optimizer's.",
         free=True,
     )
-    server_momentum: Momentum | Auto = _setting(
+    server_momentum: BelowOne | Auto = _setting(
         "auto", "Momentum of the server's step. auto is the algorithm's own, usually 0.", free=True
     )
     weighting: str = _setting(
@@ -236,7 +237,7 @@ class Settings(BaseModel):
     learning_rate_decay: float = _setting(
         1.0, "Multiplies the rate after each round.", free=True, gt=0, le=1
     )
-    momentum: Momentum = _setting(0.9, "Of local SGD.", free=True)
+    momentum: BelowOne = _setting(0.9, "Of local SGD.", free=True)
     weight_decay: float = _setting(0.0, "Of local SGD.", free=True, ge=0)
     max_grad_norm: NonNegativeFloat | Auto = _setting(
         "auto",
@@ -251,8 +252,11 @@ class Settings(BaseModel):
     holdout: float = _setting(
         0.2, "Share of its examples that a client holds out for fraction-evaluate.", gt=0, lt=1
     )
+    validation: BelowOne | Auto = _setting(
+        "auto", "Share that a client holds out to choose by. auto is 0.2 under patience, else 0."
+    )
     patience: int = _setting(
-        0, "Stop after this many evaluations without gain; 0 is never.", free=True, ge=0
+        0, "Stop after this many validations without gain; 0 is never.", free=True, ge=0
     )
     tensorboard: bool = _setting(False, "Also write TensorBoard events into the run folder.")
 
@@ -329,6 +333,8 @@ class Settings(BaseModel):
             )
         if self.classes and self.label_kind == "number":
             raise ValueError("A label that is a number has no classes. Leave one of them out.")
+        if self.held_share + self.validation_share >= 1:
+            raise ValueError("holdout and validation leave nothing to train on.")
         if self.attack != "none" and not self.attackers:
             raise ValueError("An attack needs attackers: how many clients make it.")
         cohort = cohort_size(self.fraction_train, self.num_clients)
@@ -389,8 +395,22 @@ class Settings(BaseModel):
         usual = "log" if self.private else "standard"
         return usual if self.feature_scaling == "auto" else self.feature_scaling
 
+    @property
+    def held_share(self) -> float:
+        return self.holdout if self.fraction_evaluate else 0.0
+
+    @property
+    def validation_share(self) -> float:
+        """Of each client's examples or, under differential privacy, of the test set."""
+        return VALIDATION * bool(self.patience) if self.validation == "auto" else self.validation
+
     def idle(self) -> list[str]:
         """Settings that were changed to no effect. No error, as runs may share one config."""
+        values, usual = self.values(), DEFAULTS | UNDECLARED
+        return [name for name in self.unread() if values[name] != usual[name]]
+
+    def unread(self) -> list[str]:
+        """Settings whose value makes no difference, given the others."""
         synthetic, own = self.dataset == "synthetic", bool(self.task)  # a Task can read any
         used = {
             "proximal-mu": self.algorithm == "fedprox" or self.algorithm not in ALGORITHMS,
@@ -404,8 +424,7 @@ class Settings(BaseModel):
             "secure-range": self.secure_aggregation,
             "dp-delta": self.private,
         }
-        values, usual = self.values(), DEFAULTS | UNDECLARED
-        return [name for name, read in used.items() if not read and values[name] != usual[name]]
+        return [name for name, read in used.items() if not read]
 
     def nodes(self, workers: int) -> int:
         """How many nodes simulate the clients. Masks are between nodes, so those need several."""
@@ -417,12 +436,17 @@ class Settings(BaseModel):
         named, plain = by_name(values), str | int | float | list | dict
         objects = {k: named[k] for k in CODE if not isinstance(named.get(k, ""), plain)}
         try:
-            settings = cls.model_validate(named | {k: _name_of(v) for k, v in objects.items()})
+            settings = cls.model_validate(named | {k: name_of(v) for k, v in objects.items()})
         except ValidationError as error:
             faults = {fault["loc"][:1]: _explain(fault) for fault in reversed(error.errors())}
             raise SettingsError(" ".join(reversed(faults.values()))) from None
         settings._objects = objects
         return settings
+
+    @classmethod
+    def stored(cls, values: Mapping[str, Any]) -> Self:
+        """A run's own. One of release 0.1 held nothing out for its patience, and goes on so."""
+        return cls.parse({"validation": 0, **values} if values.get("patience") else values)
 
     def values(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True)
@@ -462,7 +486,7 @@ def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
     return named
 
 
-def _name_of(thing: Any) -> str:
+def name_of(thing: Any) -> str:
     owner = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{owner.__module__}:{owner.__qualname__}"
 

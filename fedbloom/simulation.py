@@ -16,7 +16,7 @@ from fedbloom.errors import DivergedError, FedbloomError, SettingsError, nearest
 from fedbloom.experiment import Experiment
 from fedbloom.isolation import isolated
 from fedbloom.runs.folder import Row, RunFolder
-from fedbloom.runs.progress import Display, Listener
+from fedbloom.runs.progress import Listener, OnRound, following, headline
 from fedbloom.server import rounds
 from fedbloom.server.preparation import prepared
 from fedbloom.settings import Settings
@@ -24,11 +24,23 @@ from fedbloom.settings import Settings
 _ENGINES = ("local", "flower")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
     state_dict: dict[str, torch.Tensor]  # the final global model
     history: list[Row]  # the rows of metrics.csv; a value that was not measured is None
     folder: Path
+
+    def __repr__(self) -> str:
+        scores = headline(self.history[-1], whole=True)
+        return f"<Result of {len(self.history)} rounds: {scores}, in {str(self.folder)!r}>"
+
+    def _repr_html_(self) -> str:
+        from fedbloom.reports import page, run
+        from fedbloom.runs import curves
+
+        pictures = page.pictures_html(curves.pictures(curves.of_run(self.history)))
+        where = page.paragraphs_html([f"Run folder: {self.folder}"])
+        return run.score_table(self.history[-1]).html() + pictures + where
 
 
 def simulate(
@@ -37,16 +49,18 @@ def simulate(
     workers: int = 0,
     ray_address: str = "",
     progress: bool = True,
+    on_round: OnRound | None = None,
     **settings: Any,
 ) -> Result:
     """Run one experiment. The other keywords are the settings, with underscores.
 
     `task`, `algorithm`, `model` and `partition` may be objects. `resume` continues a run folder.
     At most `workers` processes train; 0 is one for each core.
+    `on_round` gets each new row of metrics.csv, without the values that were not measured.
     """
     chosen = Engine(engine, ray_address, workers)
-    with closing(Display()) as display, opened(settings) as (folder, experiment):
-        chosen.run(folder, experiment, display if progress else lambda _: None)
+    with following(progress, on_round) as listener, opened(settings) as (folder, experiment):
+        chosen.run(folder, experiment, listener)
     state = torch.load(folder.path / "model.pt", weights_only=True)
     return Result(state, folder.history(), folder.path)
 

@@ -379,7 +379,8 @@ def test_nothing_is_fitted_to_rows_that_are_held_out():
     columns["label"] = np.arange(200) % 2
     data = load(table("t.csv", **columns), fraction_evaluate=1).data
     held = [
-        data.train.rows[own[out]] for own, (_, out) in zip(data.members, data.splits, strict=True)
+        data.train.rows[own[split.held]]
+        for own, split in zip(data.members, data.splits, strict=True)
     ]
     held = np.concatenate([*held, data.test.rows])
     assert len(held) > 40 + 30

@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 from fedbloom import simulate
 from fedbloom.comparison.plan import Plan
+from fedbloom.comparison.variants import variants_of
 from fedbloom.config import read_toml
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
@@ -16,7 +18,9 @@ EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("*.toml")), ids=lambda path: path.stem)
 def test_each_experiment_is_a_valid_comparison(path):
     settings = read_toml(path)
-    assert len(Plan.parse(settings.pop("compare")).trials(settings)) >= 2
+    plan = Plan.parse(settings.pop("compare"))
+    with contextlib.chdir(EXPERIMENTS):
+        assert len(variants_of(plan, settings)) * len(plan.seeds) >= 2
 
 
 def test_unequal_steps_mislead_fedavg_and_fedprox_but_hardly_fednova_and_not_scaffold(cli):

@@ -97,7 +97,7 @@ def test_a_run_without_a_quorum_fails_with_the_clients_error(rounds, recorded):
         ("mean.loss", np.zeros(2), "has shape (2,), not ()"),
         ("mean.loss", np.array(np.nan), "NaN or infinity"),
         ("mean.other", np.array("x"), "not real numbers"),
-        ("each", np.zeros((5, 2)), "has shape (5, 2), not (1, 2)"),
+        ("each.loss", np.zeros(5), "has shape (5,), not (1,)"),
         ("predicted", None, "lacks the array 'predicted'"),
     ],
 )

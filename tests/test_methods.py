@@ -17,7 +17,6 @@ from torch.utils.data import TensorDataset
 from fedbloom import Task, load_model, predict, simulate
 from fedbloom.algorithms import ALGORITHMS
 from fedbloom.algorithms.moon import Moon
-from fedbloom.comparison.plan import Plan
 from fedbloom.errors import RunFolderError, SettingsError
 
 every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -383,14 +382,6 @@ def test_a_comparison_with_personal_models_scores_all_on_the_same_examples(cli):
     fedavg, local, ditto = (float(row["final-accuracy"]) for row in table)
     assert fedavg == simulate(rounds=2, fraction_evaluate=1).history[-1]["client-accuracy"]
     assert local == ditto
-
-
-def test_a_comparison_gives_each_algorithm_its_own_options():
-    plan = Plan(algorithms=["fedavg", "fedadam", "moon"], seeds=[0])
-    trials = plan.trials({"algorithm-options": "beta1 = 0.8, mu = 5"})
-    assert [t.settings["algorithm-options"] for t in trials] == [{}, {"beta1": 0.8}, {"mu": 5}]
-    with pytest.raises(SettingsError, match="has the option 'muu'"):
-        plan.trials({"algorithm-options": "muu = 5"})
 
 
 def test_a_twin_and_a_rule_keep_their_state_side_by_side():

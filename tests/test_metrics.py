@@ -4,13 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from federations import Blobs, Bowls, blobs, quick, same
+from federations import Blobs, blobs, quick
 from samples import KINDS, image_folder, picture, table_rows, write
 from sklearn.metrics import f1_score, precision_recall_fscore_support
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedbloom import Task, predict, simulate, simulation
+from fedbloom import Task, predict, simulation
 
 
 class Skewed(Blobs):
@@ -79,20 +79,6 @@ def test_a_regression_task_with_its_own_metric_and_optimizer():
     row = result.history[-1]
     assert max(row["mae"], row["client-mae"], row["worst-client-loss"]) < 0.05
     assert row["accuracy"] is None
-
-
-def test_early_stopping_keeps_the_best_model():
-    class Overshoots(Bowls):
-        def test_data(self):
-            return Bowls([(1, 5)], [1]).train_data(0)
-
-    # x_r = 10 (1 - 0.8^r) is 2, 3.6, 4.88, 5.9, 6.7: nearest to 5 in round 3.
-    settings = {"num_clients": 1, "learning_rate": 0.2, "rounds": 20, "patience": 2}
-    result = quick(Overshoots([(1, 10)], [1]), **settings)
-    assert len(result.history) == 5
-    assert torch.load(result.folder / "best.pt")["x"].item() == pytest.approx(4.88)
-    again = simulate(task=Overshoots([(1, 10)], [1]), resume=result.folder, progress=False)
-    assert same(again.state_dict, result.state_dict)
 
 
 def test_tensorboard_gets_each_round():

@@ -26,7 +26,7 @@ def sides(task):
     """The rows of the test set, and those that each client trains on and holds out."""
     data, parts = task.data, []
     for own, split in zip(data.members, data.splits, strict=True):
-        parts += [data.train.rows[own[side]] for side in split]
+        parts += [data.train.rows[own[side]] for side in (split.trained, split.held)]
     return [data.test.rows, *parts]
 
 

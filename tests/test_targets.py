@@ -54,7 +54,7 @@ def test_central_and_federated_metrics_are_those_of_the_pooled_predictions(label
     run = quick(None, dataset="hospitals", num_clients=None, **settings)
     found, data = predict(run.folder, "hospitals"), load("hospitals", **settings).data
     held = np.concatenate(
-        [own[out] for own, (_, out) in zip(data.members, data.splits, strict=True)]
+        [own[split.held] for own, split in zip(data.members, data.splits, strict=True)]
     )
     for side, part in (("", data.test), ("client-", data.train.take(held))):
         expected = {}

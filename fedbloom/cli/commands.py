@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import fedbloom
 from fedbloom.cli import deploy, options
 from fedbloom.config import read_toml
 from fedbloom.errors import SettingsError, legible
-from fedbloom.settings import DEFAULTS, FOR_NEW_DATA, Settings, by_name
+from fedbloom.settings import DEFAULTS, FOR_NEW_DATA, Settings
 
 
 def parser() -> argparse.ArgumentParser:
@@ -70,6 +69,9 @@ def _add_for_results(commands: options.Commands) -> None:
     compare.add_argument(
         "--sweep", action="append", metavar="NAME=A,B", help="A setting's values; may be repeated."
     )
+    compare.add_argument(
+        "--grid", action="append", metavar="NAME=A,B", help="The same, to report only the best."
+    )
     compare.add_argument("--target", metavar="X", help="An accuracy to count rounds to, as 0.9.")
     options.add_engine(compare)
     options.add_settings(compare, without=("resume", "algorithm", "seed"))
@@ -90,42 +92,41 @@ def _add_for_results(commands: options.Commands) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
-    from fedbloom.comparison.plan import Plan
+    from fedbloom.comparison.plan import Plan, anchored_entries, flat, picked
 
     if args.config and not args.config.suffix and not args.config.exists():
         raise SettingsError(f"{args.config} is no config file. Join a list with commas: A,B.")
     file = read_toml(args.config) if args.config else {}
-    asked: dict[str, Any] = dict(file.pop("compare", {}))
-    for name in ("algorithms", "seeds"):
-        if (listed := getattr(args, name)) is not None:
-            asked[name] = options.items(listed)
-    sweeps = (sweep.partition("=") for sweep in args.sweep or ())
-    swept = by_name({name: options.items(values) for name, _, values in sweeps})
-    asked["sweep"] = by_name(asked.get("sweep", {})) | swept
+    if not isinstance(asked := file.pop("compare", {}), dict):
+        raise SettingsError(f"In {args.config}, compare must be a table: [compare].")
+    if args.config:
+        asked = anchored_entries(asked, args.config.absolute().parent)
+    if args.algorithms is not None:
+        asked["algorithms"] = picked(options.items(args.algorithms), asked.get("algorithms"))
+    if args.seeds is not None:
+        asked["seeds"] = options.items(args.seeds)
+    for kind in ("sweep", "grid"):
+        pairs = (text.partition("=") for text in getattr(args, kind) or ())
+        if given := {name: options.items(values) for name, _, values in pairs}:
+            asked[kind] = flat(asked.get(kind, {})) | flat(given)
     plan = Plan.parse(asked | ({"target": args.target} if args.target else {}))
     base = options.given(args, file)
 
-    from fedbloom.comparison.runner import compare
-    from fedbloom.runs.progress import Display
+    from fedbloom.comparison import runner
+    from fedbloom.runs.progress import following
     from fedbloom.simulation import Engine
 
-    with closing(Display()) as display:
-        compare(plan, base, Engine(args.engine, args.ray_address, args.workers), display)
+    with following(shown=True) as listener:
+        runner.run(plan, base, Engine(args.engine, args.ray_address, args.workers), listener)
 
 
 def _plot(args: argparse.Namespace) -> None:
-    from fedbloom.runs import plots
-    from fedbloom.runs.folder import RunFolder
+    from fedbloom.runs import curves, overlay
 
     if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise SettingsError(f"--out must end in .png, .pdf or .svg, not {args.out.name!r}.")
-    runs = []
-    for folder in args.folders:
-        runs += RunFolder(folder).inner_runs() or [folder]
-    names = [run.resolve().name for run in runs]
-    names = names if len(set(names)) == len(names) else [str(run) for run in runs]
-    groups = {name: [RunFolder(run).history()] for name, run in zip(names, runs, strict=True)}
-    plots.overlay(args.out, groups, print)
+    groups = overlay.by_settings(args.folders)
+    curves.save(args.out, curves.of_groups(groups, ["test", "client"]), print)
     print(args.out.absolute())
 
 

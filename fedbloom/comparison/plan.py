@@ -1,89 +1,163 @@
-"""Which runs a comparison is made of."""
+"""What a comparison is asked to be: the [compare] table of a file, or the same as options."""
 
-import hashlib
-import itertools
-import pkgutil
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from fedbloom.algorithms import ALGORITHMS
 from fedbloom.config import anchored
-from fedbloom.core.algorithm import Algorithm
-from fedbloom.core.optimizers import ADAPTIVE_OPTIONS
-from fedbloom.errors import SettingsError
-from fedbloom.settings import DEFAULTS, Settings
+from fedbloom.errors import SettingsError, nearest
+from fedbloom.settings import by_name, name_of
+
+OPTIONS = "algorithm-options"  # one of them is swept as algorithm-options.NAME
+# Runs that differ in one of these are scored on other examples.
+SPLITTING = (
+    *("dataset", "test-data", "test-fraction", "label-column", "label-kind", "classes"),
+    *("group-column", "client-column", "synthetic-alpha", "synthetic-beta", "num-clients"),
+    *("partition", "alpha", "labels-per-client", "fraction-evaluate", "holdout", "validation"),
+)
+_USUAL: Any = [*ALGORITHMS][:4]
+_THE_COMPARISONS = ("algorithm", "seed", "out", "resume")
 
 
-@dataclass(frozen=True)
-class Trial:
-    group: str  # shared by the runs that differ only in their seed
-    folder: str
-    settings: dict[str, Any]
+def flat(given: Any) -> Any:
+    """By the settings' names. TOML makes a table of `algorithm-options.mu`."""
+    if not isinstance(given, Mapping):
+        return given
+    named: dict[str, Any] = {}
+    for key, values in given.items():
+        first, _, option = str(key).partition(".")
+        (name,) = by_name({first: ""})
+        if name in _THE_COMPARISONS:
+            raise SettingsError(f"{name} cannot be swept. See --algorithms and --seeds.")
+        if name != OPTIONS and (option or isinstance(values, Mapping)):
+            raise SettingsError(f"{name} takes a list of values. Only {OPTIONS} has parts.")
+        if isinstance(values, Mapping):
+            named |= {f"{name}.{part}": each for part, each in values.items()}
+        else:
+            named[f"{name}.{option}" if option else name] = values
+    return named
 
 
-class Plan(BaseModel):
-    """The [compare] table of a config file, and the options of `fedbloom compare`."""
+Values = Annotated[list[str | int | float | bool], Field(min_length=1)]
+Varied = Annotated[dict[str, Values], BeforeValidator(flat)]
 
-    model_config = ConfigDict(extra="forbid")
 
-    algorithms: list[str] = Field([*ALGORITHMS][:4], min_length=1)
-    seeds: list[int] = Field([0, 1, 2], min_length=1)
-    sweep: dict[str, list[str | int | float | bool]] = {}
-    target: float | None = Field(None, gt=0, le=1)
+class _Varying(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_default=True)
+
+    sweep: Varied = {}  # each value is a row of the table
+    grid: Varied = {}  # only the value that validates best is
+
+    @field_validator("grid")
+    @classmethod
+    def _on_the_same_examples(cls, grid: Varied) -> Varied:
+        if odd := [name for name in grid if name in SPLITTING]:
+            raise SettingsError(
+                f"{odd[0]} decides which examples are scored, so no grid can choose it. Sweep it."
+            )
+        return grid
+
+    @model_validator(mode="after")
+    def _one_or_the_other(self) -> Self:
+        if both := self.sweep.keys() & self.grid.keys():
+            raise SettingsError(f"{min(both)} is both swept and in a grid. Leave one of them out.")
+        return self
+
+
+class Entry(_Varying):
+    """What stands under one label."""
+
+    algorithm: Any
+    settings: dict[str, Any] = {}
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> "Plan":
+    def of(cls, label: str, given: Any) -> Self:
+        """Without an `algorithm`, the label is one."""
+        if not isinstance(given, Mapping):
+            return cls(algorithm=given)
+        varied = {name: given[name] for name in ("sweep", "grid") if name in given}
+        own = by_name({name: value for name, value in given.items() if name not in varied})
+        algorithm = own.pop("algorithm", label.lower() if label.lower() in ALGORITHMS else label)
+        if "algorithm" not in given and algorithm not in ALGORITHMS and ":" not in label:
+            hint = nearest(label, ALGORITHMS)
+            raise SettingsError(f"{label!r} is no algorithm, so set `algorithm` under it. {hint}")
+        if taken := [name for name in own if name in _THE_COMPARISONS]:
+            raise SettingsError(f"{label}: {taken[0]} cannot be set for one algorithm.")
+        return cls(algorithm=algorithm, settings=own, **varied)
+
+
+class Plan(_Varying):
+    algorithms: dict[str, Entry] = Field(_USUAL, min_length=1)
+    seeds: list[int] = Field([0, 1, 2], min_length=1)
+    target: float | None = Field(None, gt=0, le=1)
+
+    @field_validator("algorithms", mode="before")
+    @classmethod
+    def _labelled(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            labels = [x if isinstance(x, str) else name_of(x).rpartition(":")[2] for x in given]
+            if twice := [label for label in labels if labels.count(label) > 1]:
+                raise SettingsError(f"{twice[0]} is asked for twice. Give each a label of its own.")
+            given = dict(zip(labels, given, strict=True))
+        if not isinstance(given, Mapping):
+            raise SettingsError("algorithms is a list, or a table with an entry for each label.")
+        return {str(label): Entry.of(str(label), entry) for label, entry in given.items()}
+
+    @field_validator("seeds")
+    @classmethod
+    def _each_once(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise SettingsError("A seed is asked for twice.")
+        return seeds
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        if odd := [name for name in values if name not in cls.model_fields]:
+            hint = f"Settings go above it. {nearest(odd[0], cls.model_fields)}"
+            raise SettingsError(f"[compare] has no {odd[0]!r}. {hint}")
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             fault = error.errors()[0]
-            name = fault["loc"][0]
-            raise SettingsError(f"{name} cannot be {fault['input']!r}. {fault['msg']}.") from None
+        if isinstance(cause := fault.get("ctx", {}).get("error"), SettingsError):
+            raise cause
+        name = ".".join(str(part) for part in fault["loc"][:3] if isinstance(part, str))
+        raise SettingsError(f"{name} cannot be {fault['input']!r}. {fault['msg']}.")
 
-    def trials(self, base: Mapping[str, Any]) -> list[Trial]:
-        """Checks every run's settings. All of one seed come first, so an early look is fair."""
-        if taken := {"algorithm", "seed", "out", "resume"} & self.sweep.keys():
-            raise SettingsError(f"{taken.pop()} cannot be swept. See --algorithms and --seeds.")
-        trials: dict[str, Trial] = {}
-        offered, used = set[str](), set[str]()
-        points = itertools.product(*self.sweep.values())
-        for seed, point, algorithm in itertools.product(self.seeds, points, self.algorithms):
-            swept = dict(zip(self.sweep, point, strict=True))
-            values = {**base, **swept, "algorithm": algorithm, "seed": seed, "out": ""}
-            settings = Settings.parse(anchored(DEFAULTS | values, Path.cwd())).values()
-            given = settings["algorithm-options"]
-            own = settings["algorithm-options"] = {
-                k: given[k] for k in given if _takes(settings, k)
-            }
-            offered, used = offered | given.keys(), used | own.keys()
-            group = " ".join([algorithm, *(f"{name}={value}" for name, value in swept.items())])
-            folder = re.sub(r"[^\w.=-]+", "_", f"{group} seed={seed}")
-            if folder in trials:
-                raise SettingsError(f"{group} with seed {seed} is asked for twice.")
-            trials[folder] = Trial(group, folder, settings)
-        if not trials:
-            raise SettingsError("A swept setting has no values.")
-        if unused := offered - used:
-            raise SettingsError(f"None of these algorithms has the option {min(unused)!r}.")
-        return list(trials.values())
+    def as_table(self) -> dict[str, Any]:
+        """As a file has it. Objects are still objects."""
+        entries = {
+            label: {"algorithm": entry.algorithm, **entry.settings}
+            | entry.model_dump(include={"sweep", "grid"}, exclude_defaults=True)
+            for label, entry in self.algorithms.items()
+        }
+        plain = all(entry == {"algorithm": label} for label, entry in entries.items())
+        rest = self.model_dump(exclude={"algorithms", "seeds"}, exclude_defaults=True)
+        return {"algorithms": [*entries] if plain else entries, "seeds": self.seeds, **rest}
 
 
-def _takes(settings: Mapping[str, Any], option: str) -> bool:
-    """A built-in algorithm gets only those options that it uses."""
-    if not (reference := ALGORITHMS.get(settings["algorithm"])):
-        return True
-    kind = pkgutil.resolve_name(reference)
-    adaptive = {kind.server_optimizer, settings["server-optimizer"]} - {"auto", "sgd"}
-    own = option in vars(kind) and option not in vars(Algorithm)
-    return (own and option != "proximal_mu") or (bool(adaptive) and option in ADAPTIVE_OPTIONS)
+def picked(names: list[str], labelled: Any) -> Any:
+    """Those that the command line names, each as the file has it."""
+    if not isinstance(labelled, Mapping) or len(set(names)) < len(names):
+        return names
+    return {name: labelled.get(name, {}) for name in names}
 
 
-def default_folder(base: Mapping[str, Any]) -> Path:
-    """Named after the shared settings, so that repeating a command finds its runs again."""
-    shared = sorted((name, str(value)) for name, value in base.items())
-    return Path.cwd() / "runs" / f"compare-{hashlib.sha256(repr(shared).encode()).hexdigest()[:8]}"
+def anchored_entries(table: dict[str, Any], base: Path) -> dict[str, Any]:
+    """The paths under a file's labels start at that file, as its others do."""
+    if not isinstance(labelled := table.get("algorithms"), dict):
+        return table
+    for entry in (entry for entry in labelled.values() if isinstance(entry, dict)):
+        entry |= anchored({k: entry.pop(k) for k in [*entry] if k not in ("sweep", "grid")}, base)
+    return table

@@ -1,84 +1,161 @@
-"""Runs what a comparison still lacks, and writes its table and plot."""
+"""`compare`: runs what a comparison still lacks, and has it summed up."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedbloom import simulation
-from fedbloom.comparison.plan import Plan, Trial, default_folder
-from fedbloom.comparison.table import Outcome, Table
+from fedbloom.comparison import report
+from fedbloom.comparison.outcomes import Outcome, groups_of
+from fedbloom.comparison.plan import Plan
+from fedbloom.comparison.summary import Summary
+from fedbloom.comparison.variants import Variant, default_folder, needs, typed, variants_of
+from fedbloom.config import anchored
 from fedbloom.engines.pool import Pool
-from fedbloom.errors import DivergedError, RunFolderError, SettingsError
+from fedbloom.errors import DivergedError, RunFolderError, SettingsError, listed
 from fedbloom.experiment import Experiment
 from fedbloom.isolation import isolated
-from fedbloom.method import method_for
-from fedbloom.runs import plots
-from fedbloom.runs.folder import RunFolder, write_csv
-from fedbloom.runs.progress import Event, Listener
-from fedbloom.settings import Settings
+from fedbloom.runs.folder import RunFolder
+from fedbloom.runs.progress import Event, Listener, OnRound, following
+from fedbloom.settings import CODE, DEFAULTS, name_of
+
+_REASONS = {
+    "fraction-evaluate": "Some runs have personal models, so all are scored at the clients.",
+    "validation": "Some runs choose by validation examples, so all hold those out.",
+}
+
+
+class _Call(NamedTuple):
+    number: str
+    variant: Variant
+    seed: int
+    engine: simulation.Engine
 
 
 def compare(
+    *,
+    algorithms: Sequence[Any] | Mapping[str, Any] | None = None,
+    seeds: Iterable[int] | None = None,
+    sweep: Mapping[str, Any] | None = None,
+    grid: Mapping[str, Any] | None = None,
+    target: float | None = None,
+    engine: str = "local",
+    workers: int = 0,
+    ray_address: str = "",
+    progress: bool = True,
+    on_round: OnRound | None = None,
+    **settings: Any,
+) -> report.Comparison:
+    """Run algorithms over seeds, or go on with that. The other keywords are the shared settings.
+
+    `algorithms` is a list of names or objects, or has under each label one of those or a dict of
+    settings, with a `grid` and a `sweep` of its own. Each value in `sweep` is a row of the table.
+    Of those in `grid`, the best on validation examples is.
+    `on_round` gets what it does from `simulate`, and the `run` and `seed` that it is of.
+    """
+    asked = {
+        "algorithms": algorithms,
+        "seeds": seeds,
+        "sweep": sweep,
+        "grid": grid,
+        "target": target,
+    }
+    plan = Plan.parse({name: value for name, value in asked.items() if value is not None})
+    base = anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
+    if single := [name for name in ("algorithm", "seed") if name in base]:
+        raise SettingsError(f"compare takes a list as {single[0]}s, in place of {single[0]}.")
+    with following(progress, on_round) as listener:
+        return run(plan, base, simulation.Engine(engine, ray_address, workers), listener)
+
+
+def run(
     plan: Plan, base: Mapping[str, Any], engine: simulation.Engine, listener: Listener
-) -> Path:
-    trials, out = plan.trials(base), Path(base.get("out") or default_folder(base))
-    if by_client := any(map(_has_personal_models, trials)):
-        trials = plan.trials({**base, "fraction-evaluate": base.get("fraction-evaluate") or 1.0})
-        listener({"note": "Some runs have personal models, so all are scored at the clients."})
+) -> report.Comparison:
+    if base.get("resume"):
+        raise SettingsError("A comparison goes on when it is repeated, so leave resume out.")
+    needed = needs(variants_of(plan, base), base)
+    out = Path(base.get("out") or default_folder({**base, **needed}))
     if (out / "config.toml").exists():
         raise RunFolderError(f"{out} is a single run's folder. Choose another `out`.")
-    _check([trial for trial in trials if not (out / trial.folder / "config.toml").exists()])
-    groups: dict[str, list[Outcome]] = {}
-    for trial, outcome in zip(trials, _outcomes(trials, out, engine, listener), strict=True):
-        groups.setdefault(trial.group, []).append(outcome.at_clients() if by_client else outcome)
 
-    table = Table.of(groups, plan.target)
-    write_csv(out / "summary.csv", [list(table.rows[0]), *(row.values() for row in table.rows)])
-    RunFolder(out).write("summary.md", table.markdown())
-    curves = {}
-    for name, runs in groups.items():
-        sound = [run.history for run in runs if not run.diverged]
-        lost = f" ({len(runs) - len(sound)} diverged)" * (len(sound) < len(runs))
-        curves[name + lost] = sound
-    plots.overlay(out / "compare.png", curves, lambda text: listener({"note": text}))
-    listener({"summary": f"\n{table.markdown()}\nTable and plot: {out}"})
-    return out
+    def begun(variant: Variant) -> bool:
+        return any((out / variant.folder(seed) / "config.toml").exists() for seed in plan.seeds)
+
+    variants = variants_of(plan, {**base, **needed}, begun)
+    if kept := _stored_split(out, variants, plan.seeds):
+        variants = variants_of(plan, {**base, **needed, **kept}, begun)
+    _check(variants, begun, plan.seeds[0])
+    for name in needed:
+        listener({"note": _REASONS[name]})
+    used = {name for variant in variants for name in (*variant.swept, *variant.tried)}
+    varied = (name for own in (plan, *plan.algorithms.values()) for name in own.sweep | own.grid)
+    if idle := [*dict.fromkeys(name for name in varied if name not in used)]:
+        listener({"note": f"No run uses {listed(idle)}, so it is not varied."})
+
+    # All of one seed come first, so that an early look is fair.
+    pairs = [(variant, seed) for seed in plan.seeds for variant in variants]
+    outcomes = dict(zip(pairs, _outcomes(pairs, out, engine, listener), strict=True))
+    tested = all(run.diverged or run.curve("test", "loss") for run in outcomes.values())
+    side = "test" if tested and not any(variant.personal for variant in variants) else "client"
+    summary = Summary(groups_of(outcomes, side), side, plan.target)
+    shared = {k: v for k, v in base.items() if k not in ("algorithm", "seed", "out")}
+    asked = _as_toml(shared | {"compare": plan.as_table()})
+    comparison = report.write(out, asked, summary, lambda text: listener({"note": text}))
+    listener({"summary": f"\n{comparison}"})
+    return comparison
 
 
-def _has_personal_models(trial: Trial) -> bool:
-    with suppress(SettingsError), isolated():  # `_check` tells of an error
-        return method_for(Settings.parse(trial.settings)).personal
-    return False
+def _stored_split(out: Path, variants: list[Variant], seeds: list[int]) -> dict[str, Any]:
+    """New runs hold out what the stored ones did."""
+    waiting = (v for v in variants if v.settings.patience and v.settings.validation == "auto")
+    for folder in (out / variant.folder(seed) for variant in waiting for seed in seeds):
+        with suppress(RunFolderError):
+            return {"validation": RunFolder(folder).settings().validation}
+    return {}
 
 
-def _check(trials: list[Trial]) -> None:
-    """Try a run of each group, so that a fault in the last does not show hours later."""
-    for trial in {trial.group: trial for trial in trials}.values():
+def _check(variants: list[Variant], begun: Callable[[Variant], bool], seed: int) -> None:
+    """Try each that is new, so that a fault in the last does not show hours later."""
+    for variant in variants:
         try:
-            with isolated():
-                Experiment.tried(Settings.parse(trial.settings))
+            if variant.tried and not variant.settings.validation_share:
+                raise SettingsError("A grid is chosen on validation examples, but validation is 0.")
+            if not begun(variant):
+                with isolated():
+                    Experiment.tried(variant.settings.replace(seed=seed))
         except SettingsError as error:
-            error.add_note(f"This stops {trial.group}, so nothing was run.")
+            error.add_note(f"This stops {variant.name}, so nothing was run.")
             raise
 
 
+def _as_toml(value: Any, name: str = "") -> Any:
+    """An object by its name, and a number from the command line as one."""
+    if name in CODE and not isinstance(value, str | list | dict):
+        return name_of(value)
+    if isinstance(value, Mapping):
+        return {key: _as_toml(item, key) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_as_toml, value)]
+    value = value.item() if hasattr(value, "item") else value  # NumPy's
+    return typed(value) if DEFAULTS.get(name, "") != "" else value
+
+
 def _outcomes(
-    trials: list[Trial], out: Path, engine: simulation.Engine, listener: Listener
+    pairs: list[tuple[Variant, int]], out: Path, engine: simulation.Engine, listener: Listener
 ) -> Iterator[Outcome]:
     """The first run has all cores, and shows what one takes. The others then run side by side."""
-    settings = [Settings.parse(trial.settings) for trial in trials]
-    processes = min(map(engine.processes, settings))
-    shared = replace(engine, workers=max(1, processes // max(1, len(trials) - 1)))
+    processes = min(engine.processes(variant.settings) for variant, _ in pairs)
+    shared = replace(engine, workers=max(1, processes // max(1, len(pairs) - 1)))
     calls = [
-        (f"[{i + 1}/{len(trials)}]", trial, shared if i and processes > 1 else engine)
-        for i, trial in enumerate(trials)
+        _Call(f"[{i + 1}/{len(pairs)}]", *pair, shared if i and processes > 1 else engine)
+        for i, pair in enumerate(pairs)
     ]
     # A worker never calls the listener, so a new process may take any.
     with closing(Pool(processes, listener, lambda: lambda: print)) as pool:
-        pool.may_fork = all(s.threads == 1 for s in settings)
+        pool.may_fork = all(variant.settings.threads == 1 for variant, _ in pairs)
         for outcome, events in pool.map(_reported, (out, os.getpid()), calls):
             for event in events:
                 listener(event)
@@ -86,34 +163,38 @@ def _outcomes(
 
 
 def _reported(
-    listener: Listener, common: tuple[Path, int], call: tuple[str, Trial, simulation.Engine]
+    listener: Listener, common: tuple[Path, int], call: _Call
 ) -> tuple[Outcome, list[Event]]:
     """The command's own process shows its runs' progress. A worker brings back what was said."""
-    (out, command), (number, trial, engine), events = common, call, list[Event]()
-    tell = listener if os.getpid() == command else events.append
-    tell({"note": f"{number} {trial.group}, seed {trial.settings['seed']}"})
-    outcome = _outcome(trial, RunFolder(out / trial.folder), engine, tell)
-    return outcome, [event for event in events if event.keys() & {"note", "summary"}]
+    (out, command), events = common, list[Event]()
+
+    def tell(event: Event) -> None:
+        event = {**event, "of": {"run": call.variant.name, "seed": call.seed}}
+        if os.getpid() == command:
+            listener(event)
+        elif event.keys() & {"note", "summary", "row"}:
+            events.append({**event, "late": True})
+
+    tell({"note": f"{call.number} {call.variant.name}, seed {call.seed}"})
+    return _outcome(call, RunFolder(out / call.variant.folder(call.seed)), tell), events
 
 
-def _outcome(
-    trial: Trial, folder: RunFolder, engine: simulation.Engine, listener: Listener
-) -> Outcome:
+def _outcome(call: _Call, folder: RunFolder, listener: Listener) -> Outcome:
     begun = (folder.path / "config.toml").exists()
-    values = trial.settings | {"resume" if begun else "out": str(folder.path)}
+    values = call.variant.values(call.seed) | {"resume" if begun else "out": str(folder.path)}
     try:
         # This also checks a finished run's settings, data and code.
         with simulation.opened(values) as (_, experiment):
-            ended = folder.summary()
+            known, ended = Outcome.before(experiment.workload), folder.summary()
             rounds = values["num-server-rounds"]
             if ended and (ended["status"] != "finished" or ended["rounds"] == rounds):
                 listener({"note": f"Already {ended['status']}."})
             else:
-                engine.run(folder, experiment, listener)
+                call.engine.run(folder, experiment, listener)
     except DivergedError as error:
         listener({"summary": str(error)})
     except SettingsError as error:
         if begun:
             error.add_note(f"{folder.path} is from another comparison. Choose another `out`.")
         raise
-    return Outcome(folder.history(), (folder.summary() or {}).get("status") == "diverged")
+    return known.after(folder)

@@ -58,7 +58,7 @@ def of_site(told: Holdings, found: Findings) -> str:
     if forms := {name: form for name, form in told.features.items() if form.kind != "empty"}:
         lines.append(_features(Schema(classes=(), shape=()).with_features(forms)))
     lines += _left_out(told.left_out) + notes(f"it has no column {name!r}" for name in told.absent)
-    if found.patients < found.count - found.held:
+    if found.patients < found.count - found.held - found.validation:
         lines.append(f"Those that it trains on are of {found.patients:,} patients.")
     if told.withheld:
         lines += notes(
@@ -72,8 +72,12 @@ def of_site(told: Holdings, found: Findings) -> str:
 
 
 def of_split(data: Data, groups: Groups) -> list[str]:
-    held = sum(len(out) for _, out in data.splits)
-    text = f"Split: {len(data.train) - held:,} train at {_count(len(data.members), 'client')}"
+    held = sum(len(split.held) for split in data.splits)
+    validation = sum(len(split.validation) for split in data.splits)
+    trained = len(data.train) - held - validation
+    text = f"Split: {trained:,} train at {_count(len(data.members), 'client')}"
+    if validation:
+        text += f", {validation:,} validate"
     if held:
         text += f", {held:,} are held out there"
     if len(data.test):

@@ -3,14 +3,20 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedbloom.core.wire import Vector
 from fedbloom.data.schema import Schema
 
-Split: TypeAlias = tuple[Vector, Vector]  # of a client's examples: trained on, and held out
+
+class Split(NamedTuple):
+    """Of a client's examples."""
+
+    trained: Vector
+    held: Vector  # whose scores are reported
+    validation: Vector = np.arange(0)  # whose scores choose a round, or among settings
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Data:
     patients: Sequence[Vector] = ()  # whose each member is, where that matters
     by_site: bool = False  # whether the clients are real sites, or could be
     scored: Vector | None = None  # in a simulation by site: whether each may send its scores
+    validated: Vector | None = None  # and those of its validation examples
     account: Sequence[str] = ()  # how the user's files were read
 
 

@@ -18,6 +18,8 @@ class Findings(BaseModel):
     count: NonNegativeInt = 0  # of examples
     held: NonNegativeInt = 0  # of those, for evaluation
     scored: bool = False  # whether these are enough to send their scores
+    validation: NonNegativeInt = 0  # and the same two for its validation examples
+    validated: bool = False
     patients: NonNegativeInt = 0  # that it trains on
     # Of training rows alone, and none of it under differential privacy:
     categories: dict[str, tuple[str, ...]] = {}  # by column, the common ones

@@ -85,11 +85,12 @@ def load(
         files.by_site,
     )
     if files.by_site and dealt.splits:
-        held = [
-            withholding.count(own[out])
-            for own, (_, out) in zip(patients, dealt.splits, strict=True)
+        counts = [
+            [withholding.count(own[part]) for part in split]
+            for own, split in zip(patients, dealt.splits, strict=True)
         ]
-        data = replace(data, scored=np.array(held) >= settings.min_examples)
+        _, scored, validated = np.transpose(counts) >= settings.min_examples
+        data = replace(data, scored=scored, validated=validated)
     lines = account.of_holdings(files.told, schema, files.draft, settings, train.labels)
     lines += account.of_split(data, dealt.groups) + account.notes(remarks)
     return replace(data, account=lines), settings
@@ -191,7 +192,7 @@ def _deal(files: _Files, sites: Vector | None, settings: Settings) -> _Dealt:
         members = partitions.members(sites[rows], len(files.draft.clients))
 
     held_out = list[Split]()
-    for client, own in enumerate(members if settings.fraction_evaluate else ()):
+    for client, own in enumerate(members if splits.any_at_clients(settings) else ()):
         if sites is None or train.how.old:
             held_out.append(splits.at_client(in_order(numbers[own]), client, settings))
         else:  # it finds its own groups, as a site would
@@ -208,7 +209,7 @@ def _patients(files: _Files, dealt: _Dealt, settings: Settings) -> list[Vector]:
 def _fitted(files: _Files, dealt: _Dealt, patients: list[Vector], earlier: Schema | None) -> Schema:
     """To the rows that are neither tested on nor held out: site by site, or all as one."""
     train = files.train
-    kept = [own for own, _ in dealt.splits] or [np.arange(len(own)) for own in dealt.rows]
+    kept = [split.trained for split in dealt.splits] or [np.arange(len(own)) for own in dealt.rows]
     rows = [own[chosen] for own, chosen in zip(dealt.rows, kept, strict=True)]
     parts: list[tuple[Vector, Vector | None]] = [(np.unique(np.concatenate(rows)), None)]
     if files.by_site:

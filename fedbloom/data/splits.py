@@ -42,36 +42,63 @@ def of_groups(values: Vector, groups: Vector) -> Vector:
     return values[np.diff(np.maximum.accumulate(groups), prepend=-1) > 0]
 
 
-def held_out_size(size: Vector | int, settings: Settings) -> Vector:
-    """A client keeps at least one example to train on."""
-    share = settings.holdout if settings.fraction_evaluate else 0
-    held = np.minimum(np.ceil(np.round(size * share, 6)), size - 1)
-    return np.asarray(np.maximum(held, 0), np.int64)
+def held_out_sizes(size: Vector | int, settings: Settings) -> tuple[Vector, Vector]:
+    """For its scores, and for validation. A client keeps at least one example to train on."""
+    held, validation = (np.ceil(np.round(size * share, 6)) for share in _shares(settings))
+    held = np.maximum(np.minimum(held, size - 1), 0)
+    validation = np.maximum(np.minimum(validation, size - 1 - held), 0)
+    return np.asarray(held, np.int64), np.asarray(validation, np.int64)
+
+
+def any_at_clients(settings: Settings) -> bool:
+    return any(_shares(settings))
 
 
 def at_client(groups: Vector, client: int, settings: Settings) -> Split:
-    if not (wanted := int(held_out_size(len(groups), settings))):
-        return np.arange(len(groups)), np.arange(0)
-    sizes = np.bincount(groups)
-    order = seeds.generator(settings.seed, "holdout", client).permutation(len(sizes))
-    held = sizes[order[: min(max(1, _enough(sizes[order], wanted)), len(sizes) - 1)]].sum()
-    rows = np.argsort(np.argsort(order)[groups], kind="stable")
-    return rows[held:], rows[:held]
+    """The validation examples come out of those for training, so the scored ones stay the same."""
+    wanted = [*map(int, held_out_sizes(len(groups), settings))]
+    if not any(wanted):
+        return Split(np.arange(len(groups)), np.arange(0))
+    order = seeds.generator(settings.seed, "holdout", client).permutation(groups.max() + 1)
+    sizes, cuts = np.bincount(groups)[order], []
+    for rows in wanted:
+        taken = min(max(1, _enough(sizes, rows)), len(sizes) - 1) if rows else 0
+        cuts.append(int(sizes[:taken].sum()))
+        sizes = sizes[taken:]
+    in_turn = np.argsort(np.argsort(order)[groups], kind="stable")
+    held, validation, trained = np.split(in_turn, np.cumsum(cuts))
+    return Split(trained, held, validation)
 
 
 def at_site(links: Links, rows: Vector, client: int) -> Split:
     """A patient's id draws the lot, so that all sites that know the patient decide alike."""
     settings, groups = links.settings, links.among(rows)
     name = links.person(rows)
-    if name is None or not settings.fraction_evaluate:
+    if name is None or not any_at_clients(settings):
         return at_client(groups.numbers, client, settings)
     ids = links.identifiers[name]
     firsts = enumerate(of_groups(rows, groups.numbers))
     texts = (f"{settings.seed} {ids[row] or (client, group)}" for group, row in firsts)
     digests = (hashlib.blake2b(text.encode(), digest_size=4).digest() for text in texts)
     lots = np.array([int.from_bytes(digest) for digest in digests]) / 2**32
-    held = ((lots < settings.holdout) & (lots < lots.max()))[groups.numbers]
-    return np.flatnonzero(~held), np.flatnonzero(held)
+    part = np.searchsorted(np.cumsum(_shares(settings)), lots, "right")
+    part[lots == lots.max()] = 2
+    held, validation, trained = (np.flatnonzero(part[groups.numbers] == i) for i in range(3))
+    return Split(trained, held, validation)
+
+
+def of_test_set(size: int, settings: Settings) -> tuple[Vector, Vector]:
+    """What is tested on, and what validates: under privacy no client's scores may be told.
+
+    It is the same for every seed, so that no example serves both ends in a comparison.
+    """
+    wanted = min(round(size * settings.validation_share), size - 1)
+    order = seeds.generator(0, "validation").permutation(size)
+    return np.sort(order[wanted:]), np.sort(order[:wanted])
+
+
+def _shares(settings: Settings) -> tuple[float, float]:
+    return settings.held_share, 0 if settings.private else settings.validation_share
 
 
 def _enough(sizes: Vector, wanted: int) -> int:

@@ -60,8 +60,8 @@ def plan(home: Path, file: SiteFile) -> str:
 
 def data(home: Path, file: SiteFile) -> str:
     from fedbloom.data import account, declared, fitting
+    from fedbloom.node.loaded import Loaded
     from fedbloom.node.plan import Plan
-    from fedbloom.node.station import Loaded
 
     loaded = Loaded(site := file.site(home), s := Plan(site).settings(), file.client_id)
     with explained(FedbloomError, "The task fails"):

@@ -41,6 +41,7 @@ class Host:
         self.model = jobs.unpack(job.packed, self.workload.exchanged())
         self.shapes = part_shapes(self.method.algorithm, self.model, self.workload.layout)
         self.total = Reply()
+        self.scores: list[dict[str, float]] = []  # of each client that it has evaluated
         torch.set_num_threads(self.settings.threads)
 
     def reply(self) -> Reply:
@@ -70,16 +71,22 @@ class Host:
         return kept
 
     def _evaluate_all(self) -> dict[str, Vector]:
-        tally, each, own = metrics.Tally(), [], dict[int, metrics.Tally]()
+        s, job, tally = self.settings, self.job, metrics.Tally()
+        own: dict[int, metrics.Tally] = {}
+        may_be_last = job.round == s.num_server_rounds or bool(s.patience)
         for reply in self._each(partial(self._evaluate, own)):
             tally.add(reply.parts)
-            tally.add_scores(own.pop(*reply.counts).unranked)
-            scores = metrics.Tally(reply.parts).scores()
-            each.append([scores["loss"], scores.get("accuracy", np.nan)])
+            if not job.validating:
+                (client,) = reply.counts
+                tally.add_scores((whole := own.pop(client)).unranked)
+                # A client's own AUROC is slow, and only per-client.csv has it.
+                self.scores.append((whole if may_be_last else metrics.Tally(reply.parts)).row())
         tally.rank()
-        if self.job.masked:
+        if job.masked:
             return words.encode(tally.sums)
-        return tally.sums | {"each": np.array(each)}
+        names = dict.fromkeys(name for row in self.scores for name in row)
+        each = {metrics.EACH + n: [row.get(n, np.nan) for row in self.scores] for n in names}
+        return tally.sums | {name: np.array(values, float) for name, values in each.items()}
 
     def _train_all(self) -> dict[str, Vector]:
         self.workload.warm_up()  # not at the cost of a client's round-timeout
@@ -127,10 +134,14 @@ class Host:
     def _evaluate(
         self, tallies: dict[int, metrics.Tally], client: int, _: threading.Event
     ) -> Reply:
-        data = self.workload.held_out(client)
+        data = self.workload.held_out(client, self.job.validating)
         self.workload.load_model(self.own_model(client))
         seeds.seed_globals(self.settings.seed, "evaluate", self.job.round, client)
-        tally = tallies[client] = self.workload.evaluate(data)
+        tally = self.workload.evaluate(data)
+        if self.job.validating:  # no choice goes by AUROC
+            tally.sums.pop("ranks", None)
+        else:
+            tallies[client] = tally
         reply = Reply({client: tally.count}, {k: np.asarray(v) for k, v in tally.sums.items()})
         check(reply, [client], *tally.form(tally.classes, "ranks" in tally.sums))
         return reply
@@ -140,7 +151,7 @@ class Host:
         s, share = self.settings, self.job.work_shares[client]
         if share >= 1 or not self.workload.task.by_site:
             return share
-        whose, epochs = self.workload.patients(client)[0], self.job.config.get("local-epochs")
+        whose, epochs = self.workload.patients(client).trained, self.job.config.get("local-epochs")
         rows = s.min_examples * int(np.bincount(whose).max()) + s.batch_size
         return max(share, rows / (len(whose) * max(1, int(epochs or s.local_epochs))))
 

@@ -17,7 +17,7 @@ def record(path: Path, job: Job, stage: str, reply: Reply) -> None:
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "run": job.folder,
         "round": job.round,
-        "kind": job.kind,
+        "kind": "validate" if job.validating else job.kind,
         "stage": stage,
         "bytes": len(text) + sum(array.nbytes for array in reply.parts.values()),
         "masked": bool(stage),

@@ -76,7 +76,7 @@ class Plan:
                 "site runs `fedbloom deploy approve` on its folder."
             )
         free = {name: asked.settings[name] for name in FREE if name in asked.settings}
-        settings = self.settings(len(asked.sites), **free)
+        settings = self.settings(len(asked.sites), **free, validation=asked.run.validation_share)
         if self.site.name not in asked.sites:
             raise RefusalError(f"The run has no site {self.site.name}, which is of another kit.")
         self.check_terms(settings)
@@ -106,7 +106,7 @@ class Plan:
             self._check_files(asked.run, asked)
         except RefusalError as error:
             raise SettingsError(f"{error} Nothing was approved.") from None
-        values = asked.run.values()
+        values = asked.run.values() | {"validation": asked.run.validation_share}
         written = self.written | {name: values[name] for name in self._other_settings(asked)}
         files.write(self.site.home / "config.toml", tomli_w.dumps(written))
         self._trust(asked)
@@ -128,8 +128,11 @@ class Plan:
 
     def _other_settings(self, asked: Asked) -> dict[str, tuple[Any, Any]]:
         """The run's value and the plan's, where the server may not choose."""
-        ours = Settings.parse(self._shared | {"dataset": SITES, "num-clients": MOST_SITES}).values()
-        theirs = asked.run.values()
+        plan = Settings.parse(self._shared | {"dataset": SITES, "num-clients": MOST_SITES})
+        ours, theirs = plan.values(), asked.run.values()
+        # The server may do without validation, but patience gives it no more than the plan has.
+        theirs["validation"] = 0 if plan.private else asked.run.validation_share
+        ours["validation"] = theirs["validation"] and plan.validation_share
         for values in (ours, theirs):
             values["weights"] = _kind_of(values["weights"])
         if ours["model"] == "auto" and theirs["model"] in _AUTOMATIC_MODELS:

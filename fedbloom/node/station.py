@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,75 +10,21 @@ from flwr.app import Context, Message, RecordDict
 from fedbloom import jobs
 from fedbloom.core.replies import Reply
 from fedbloom.data import folders, labels
-from fedbloom.data.holdings import Findings, Holdings
 from fedbloom.data.schema import Schema
 from fedbloom.errors import RefusalError
-from fedbloom.experiment import Experiment
 from fedbloom.isolation import isolated
 from fedbloom.jobs import Job
-from fedbloom.method import method_for
 from fedbloom.node import journal, masking, results, terms
 from fedbloom.node.app import app_of, failure
 from fedbloom.node.host import Host
 from fedbloom.node.identity import SiteIdentity
+from fedbloom.node.loaded import Loaded
 from fedbloom.node.plan import Asked, Plan
 from fedbloom.node.site import Site
 from fedbloom.privacy import words
 from fedbloom.privacy.budget import Budget
 from fedbloom.privacy.masks import Party, Step
-from fedbloom.settings import Settings
-from fedbloom.tasks import consensus
-from fedbloom.tasks.survey import survey
-from fedbloom.tasks.task import Task
 from fedbloom.tasks.trial import trial
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """A site's data and model. They are loaded when they are needed, and serve an equal one too."""
-
-    site: Site
-    settings: Settings
-    client: int
-    schema: Schema | None = None
-    version: object = None  # of whatever else they depend on
-
-    def holdings(self) -> Holdings:
-        return Holdings() if self.settings.task else self.data.holdings()
-
-    def findings(self) -> Findings:
-        if self.settings.task:
-            return self.counts
-        return self.data.findings(self.schema)
-
-    def check_budget(self, patients: int) -> None:
-        if steps := method_for(self.settings).private_steps(patients):
-            self.budget.check(steps)
-
-    @property
-    def budget(self) -> Budget:
-        return Budget.of(self.site.state, self.site.dp_budget, self.settings.dp_delta)
-
-    @cached_property
-    def counts(self) -> Findings:
-        return consensus.counted(*self.experiment.workload.patients(self.client), self.settings)
-
-    @cached_property
-    def data(self) -> consensus.SiteData:
-        return consensus.SiteData(self.site.data, self.client, self.settings, self.schema)
-
-    @cached_property
-    def experiment(self) -> Experiment:
-        experiment = Experiment(self.settings, self._task)
-        if self.settings.task:
-            data = experiment.workload.all_data(self.client)
-            experiment.workload.survey = survey(lambda _: data, 1, None)
-        return experiment
-
-    def _task(self, settings: Settings) -> Task:
-        if self.schema:
-            return self.data.task(settings, self.schema)
-        return consensus.own_task_at_site(settings, self.site.data)
 
 
 class Station:
@@ -142,7 +86,8 @@ class Station:
             sums = {"moments": loaded.data.moments(job.measured, np.array(job.windows))}
             return Reply(parts=words.encode(sums) if job.masked else sums)
 
-        workload, scored = loaded.experiment.workload, loaded.counts.scored
+        workload = loaded.experiment.workload
+        scored = loaded.counts.validated if job.validating else loaded.counts.scored
         terms.pin(folder, workload.survey.checksum)
         if job.kind == "query":
             loaded.check_budget(loaded.counts.patients)
@@ -151,16 +96,15 @@ class Station:
             return Reply(notes={"model": workload.model_checksum()})
         host = Host(loaded.experiment, job, folder, loaded.site.redact)
         if job.kind == "finish":
-            path = results.write(
-                loaded.site.home, job.folder, workload, host.own_model(loaded.client), loaded.client
-            )
-            self._say(f"Results: {path}")
+            self._say(f"Results: {results.write(loaded, folder, host.own_model(loaded.client))}")
             return Reply()
         if job.kind == "evaluate" and not scored:
             least = loaded.settings.min_examples
             raise RefusalError(f"This site sends no scores of fewer than min-examples, {least}.")
         budget = _pay(loaded, job) if job.kind == "train" else None
         self._tell(job, reply := host.reply(), budget)
+        for scores in host.scores:
+            results.remember(folder, job.round, scores)
         return reply
 
     def _tell(self, job: Job, reply: Reply, budget: Budget | None) -> None:

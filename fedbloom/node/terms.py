@@ -25,6 +25,8 @@ def check_job(job: Job, client: int, settings: Settings) -> None:
         raise RefusalError("The job is not for this site, or for no round of the run.")
     if job.noise and not (noisy and job.masked_range[0] == 1):
         raise RefusalError("The job's noise is not that of this site's plan.")
+    if job.validating and job.kind != "evaluate":
+        raise RefusalError("Validation examples are only for an evaluation.")
     if job.attackers:
         raise RefusalError("Attacks are for simulations.")
     if not settings.stragglers:

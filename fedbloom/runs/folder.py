@@ -29,7 +29,9 @@ COLUMNS = ("round", "train-loss", "test-loss", "accuracy", "macro-f1", "clients"
 
 def title(column: str) -> str:
     """A column of metrics.csv, as people write it."""
-    return re.sub("auroc|rmse|mae|r2", lambda name: name[0].upper(), column).replace("-", " ")
+    return re.sub(r"\b(auroc|rmse|mae|r2|f1)\b", lambda name: name[0].upper(), column).replace(
+        "-", " "
+    )
 
 
 def as_text(cell: Any) -> Any:
@@ -52,8 +54,17 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     files.write(path, text, "utf-8" if text.isascii() else "utf-8-sig")
 
 
+def with_header(rows: Sequence[Row]) -> list[list[Any]]:
+    names = [*dict.fromkeys(itertools.chain(*rows))]
+    return [names, *([*map(row.get, names)] for row in rows)]
+
+
 def columns_of(history: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(itertools.chain(COLUMNS, *history)))
+
+
+def _name(cell: str) -> str:
+    return cell[1:] if cell and as_text(cell[1:]) == cell else cell
 
 
 def _number(cell: str) -> float | None:
@@ -141,7 +152,7 @@ class RunFolder:
 
     def settings(self) -> Settings:
         self.check_is_run()
-        return Settings.parse(anchored(read_toml(self.path / "config.toml"), self.path))
+        return Settings.stored(anchored(read_toml(self.path / "config.toml"), self.path))
 
     def summary(self) -> Mapping[str, Any] | None:
         """How the run ended; None while it has not, or if that must be written again."""
@@ -150,10 +161,14 @@ class RunFolder:
         return None
 
     def history(self) -> list[Row]:
-        with files.reading(path := self.path / "metrics.csv"):
-            text = path.read_text(encoding="utf-8-sig")
-            rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
-            return [{k: _number(v) for k, v in row.items()} for row in rows]
+        return self.rows("metrics.csv")
+
+    def rows(self, name: str, key: str = "") -> list[Row]:
+        """Of one of its tables, whose column `key` has names."""
+        with files.reading(path := self.path / name):
+            text = path.read_bytes().decode("utf-8-sig")
+            rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
+            return [{k: (_name if k == key else _number)(v) for k, v in r.items()} for r in rows]
 
 
 class MetricsFile:

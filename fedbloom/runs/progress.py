@@ -2,20 +2,28 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from fedbloom.errors import legible
+from fedbloom.errors import SettingsError, legible
 from fedbloom.runs.folder import Row, title
+from fedbloom.settings import Settings
 
 # Has one of the keys "account", "start", "row", "note", "summary" and, from elsewhere, "error".
+# In a comparison, "of" says whose it is, and "late" that its run has ended meanwhile.
 Event: TypeAlias = Mapping[str, Any]
 Listener: TypeAlias = Callable[[Event], None]
+OnRound: TypeAlias = Callable[[Row], object]
+
+
+def heading(settings: Settings) -> str:
+    data = settings.task or f"{Path(settings.dataset).name} with {settings.model}"
+    return legible(f"{settings.algorithm} on {data}, {settings.num_clients:,} clients")
 
 
 def headline(row: Row, whole: bool = False) -> str:
@@ -51,7 +59,7 @@ class Display:
             for line in (line for line in event["account"] if line not in self._told):
                 self._told.add(line)
                 self._say(line)
-        elif "row" in event:
+        elif "row" in event and "late" not in event:
             self._show(event["row"])
         elif "note" in event:
             self._say(event["note"])
@@ -97,6 +105,21 @@ class Display:
             self._bar.update(self._task, completed=done, description=text, refresh=True)
         else:
             self._say(f"round {done}/{self._rounds}  {text}")
+
+
+@contextmanager
+def following(shown: bool, on_round: OnRound | None = None) -> Iterator[Listener]:
+    if on_round is not None and not callable(on_round):
+        raise SettingsError(f"on_round must be a function that takes a row, not {on_round!r}.")
+
+    def listener(event: Event) -> None:
+        if shown:
+            display(event)
+        if on_round is not None and "row" in event:
+            on_round({**event["row"], **event.get("of", {})})
+
+    with closing(Display()) as display:
+        yield listener
 
 
 def to_file(path: Path) -> Listener:

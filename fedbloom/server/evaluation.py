@@ -1,112 +1,150 @@
-"""Evaluates a model on the server's test set, on what the clients hold out, or on both."""
+"""Evaluates a model: on the test set, on what the clients hold out, and on validation examples."""
 
+import math
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
 from fedbloom import seeds
 from fedbloom.core import cohorts
-from fedbloom.core.replies import BadReplyError, check
-from fedbloom.core.wire import Model, Vector
+from fedbloom.core.replies import BadReplyError, Reply, check
+from fedbloom.core.wire import Model
 from fedbloom.privacy import words
-from fedbloom.runs.folder import COLUMNS, Row
+from fedbloom.runs.folder import Row
+from fedbloom.runs.scores import column_of
 from fedbloom.server import secure
 from fedbloom.server.nodes import Nodes
 from fedbloom.settings import cohort_size
-from fedbloom.tasks.metrics import Scored, Tally, total
+from fedbloom.tasks.metrics import EACH, Scored, Tally, total
 from fedbloom.tasks.workload import Workload
 
-_TAKEN = {*COLUMNS, "failed", "bytes", "epsilon"} - {"accuracy", "macro-f1"} | {"loss"}
 _STRETCHES = 8  # of the test set, which the local engine's processes share
+_MOST_VALIDATORS = 1000
 
 
-@dataclass
 class Evaluation:
-    workload: Workload
-    nodes: Nodes
-    held_out: Vector  # how many examples each client is scored on
-    note: Callable[[str], None]
-    tally: Tally | None = None  # the latest: of the test set, if there is one
+    def __init__(
+        self, workload: Workload, nodes: Nodes, attackers: list[int], note: Callable[[str], None]
+    ) -> None:
+        self.workload, self.nodes, self.note = workload, nodes, note
+        self.tested: Tally | None = None  # the latest of each
+        self.held: Tally | None = None
+        self.by_client: dict[int, Row] = {}  # where the server may see them
+        self._sizes = [workload.scored_sizes(validating) for validating in (False, True)]
+        for sizes in self._sizes:
+            sizes[attackers] = 0
+
+    @property
+    def tally(self) -> Tally | None:
+        return self.tested or self.held
 
     def run(self, round_: int, model: Model) -> Row:
-        row = self._federated(round_, model) if self.held_out.any() else {}
-        if self.workload.own_models or self.workload.test_data is None:
-            return row  # no client would use the global model, or nothing can test it
-        return self._central(round_, model) | row
+        held, self.by_client = self._at_clients(round_, model, False)
+        # With own models, no client would use the global one.
+        tested = None if self.workload.own_models else self._at_server(round_, model, False)
+        validated = self._at_server(round_, model, True) or self._at_clients(round_, model, True)[0]
+        self.tested, self.held = tested, held or self.held
+        row = _columns("test", tested) | _columns("client", held)
+        name, worst = ("accuracy", min) if "client-accuracy" in row else ("loss", max)
+        if values := [own[name] for own in self.by_client.values() if name in own]:
+            row[f"worst-client-{name}"] = worst(values)
+            row[f"median-client-{name}"] = statistics.median(values)
+        return row | _columns("validation", validated)
 
-    def _central(self, round_: int, model: Model) -> Row:
+    def remarks(self) -> Iterator[str]:
+        s, survey = self.workload.settings, self.workload.survey
+        parts = {"hold out": (s.fraction_evaluate, survey.scored)}
+        parts["validate on"] = (s.validation_share and not s.private, survey.validated)
+        for verb, (asked, allowed) in parts.items():
+            if asked and allowed is not None and not allowed.all():
+                known = self.workload.client_names
+                names = ", ".join(
+                    name for name, may in zip(known, allowed, strict=False) if not may
+                )
+                yield f"These clients {verb} fewer than min-examples, and send no scores: {names}."
+        if self._sizes[False].any() and not self._cohort(1, False):
+            yield "Under secure aggregation, the clients' scores need two or more of them."
+        if s.patience and not s.validation_share:
+            yield "validation is 0, so best.pt is chosen by the scores that are reported for it."
+
+    def _at_server(self, round_: int, model: Model, validating: bool) -> Tally | None:
         workload = self.workload
-        assert workload.test_data is not None
+        if (data := workload.at_server[validating]) is None:
+            return None
         seeds.seed_globals(workload.settings.seed, "test", round_)
-        stretches = workload.stretches(workload.test_data, _STRETCHES)
-        self.tally = total(self.nodes.share(_score, workload, (round_, model), stretches))
-        return {f"test-{k}" if k in _TAKEN else k: v for k, v in self.tally.scores().items()}
+        stretches = workload.stretches(data, _STRETCHES)
+        tally = total(self.nodes.share(_score, workload, (round_, model, validating), stretches))
+        return Tally(tally.sums) if validating else tally
 
-    def remarks(self) -> list[str]:
-        scored, said = self.workload.survey.scored, []
-        if self.workload.settings.fraction_evaluate and scored is not None and not scored.all():
-            names = ", ".join(map(self.nodes.name, np.flatnonzero(~scored).tolist()))
-            said.append(
-                f"These clients hold out fewer than min-examples, and send no scores: {names}."
-            )
-        if self.held_out.any() and not self._cohort(1):
-            said.append("Under secure aggregation, the clients' scores need two or more of them.")
-        return said
-
-    def _cohort(self, round_: int) -> list[int]:
-        s, eligible = self.workload.settings, np.flatnonzero(self.held_out)
-        size = cohort_size(s.fraction_evaluate, len(eligible))
-        if s.secure_aggregation and size < 2:
+    def _cohort(self, round_: int, validating: bool) -> list[int]:
+        s, eligible = self.workload.settings, np.flatnonzero(self._sizes[validating])
+        size = min(cohort_size(s.fraction_evaluate, len(eligible)), len(eligible))
+        if validating:  # the same clients in every round, or rounds could not be compared
+            size, round_ = min(len(eligible), _MOST_VALIDATORS), 0
+        if size <= s.secure_aggregation:
             return []
         return cohorts.sample(eligible, size, seeds.generator(s.seed, "evaluators", round_))
 
-    def _federated(self, round_: int, model: Model) -> Row:
-        s, nodes = self.workload.settings, self.nodes
-        if not (costs := {client: float(self.held_out[client]) for client in self._cohort(round_)}):
-            return {}
+    def _ask(self, round_: int, model: Model, validating: bool) -> list[tuple[list[int], Reply]]:
+        nodes, sizes = self.nodes, self._sizes[validating]
+        if not (costs := {c: float(sizes[c]) for c in self._cohort(round_, validating)}):
+            return []
         work = nodes.assign("evaluate", round_, costs)
+        for _, job in work:
+            job.validating = validating
         asked = [job.clients for _, job in work]
-        if s.secure_aggregation:
-            summed = secure.add(nodes, work, model, {}, nodes.time_for(work))
-            replies, asked = [replace(summed, parts=words.decode(summed.parts))], [[*chain(*asked)]]
-        else:
-            replies = list(nodes.ask(work, model, {}, nodes.time_for(work)))
+        if not self.workload.settings.secure_aggregation:
+            return [*zip(asked, nodes.ask(work, model, {}, nodes.time_for(work)), strict=True)]
+        summed = secure.add(nodes, work, model, {}, nodes.time_for(work))
+        return [([*chain(*asked)], replace(summed, parts=words.decode(summed.parts)))]
+
+    def _at_clients(
+        self, round_: int, model: Model, validating: bool
+    ) -> tuple[Tally | None, dict[int, Row]]:
+        replies = self._ask(round_, model, validating)
         # Where the task does not say how many classes there are, most replies decide.
         named = len(self.workload.task.classes) * self.workload.cross_entropy
-        votes = [Tally(reply.parts).classes for reply in replies if reply.counts]
+        votes = [Tally(reply.parts).classes for _, reply in replies if reply.counts]
         classes = named or statistics.mode(votes or [0])
-        tally, scores, failures = Tally(), [], dict[int, str]()
-        for clients, reply in zip(asked, replies, strict=True):
-            shapes, undefined = Tally(reply.parts).form(classes, ranked=True)
-            if not s.secure_aggregation:
-                shapes["each"] = (len(reply.counts), 2)  # a client's loss and accuracy
+        tally, by_client, failures = Tally(), dict[int, Row](), dict[int, str]()
+        for clients, reply in replies:
+            shapes, undefined = Tally(reply.parts).form(classes, ranked=not validating)
+            each = {name: (len(reply.counts),) for name in reply.parts if name.startswith(EACH)}
             try:
-                check(reply, clients, shapes, [*undefined, "each"])
+                check(reply, clients, shapes | each, [*undefined, *each])
             except BadReplyError as reason:
                 failures |= dict.fromkeys(clients, str(reason))
                 continue
             failures |= reply.failures
             if reply.counts:
-                scores += reply.parts.pop("each", np.zeros(0)).tolist()
+                by_client |= _rows(reply, {name: reply.parts.pop(name).tolist() for name in each})
                 tally.add(reply.parts | {"count": sum(reply.counts.values())})
-        nodes.report(round_, {c: f"in evaluation, {why}" for c, why in failures.items()}, self.note)
-        if not tally.count:
-            return {}
-        self.tally = tally
-        row = {f"client-{name}": value for name, value in tally.scores().items()}
-        name, worst = ("accuracy", min) if "client-accuracy" in row else ("loss", max)
-        if values := [score[name == "accuracy"] for score in scores]:
-            row[f"worst-client-{name}"] = worst(values)
-            row[f"median-client-{name}"] = statistics.median(values)
-        return row
+        during = "validation" if validating else "evaluation"
+        causes = {client: f"in {during}, {why}" for client, why in failures.items()}
+        self.nodes.report(round_, causes, self.note)
+        return tally if tally.count else None, by_client
 
 
-def _score(workload: Workload, given: tuple[int, Model], starts: range) -> Scored:
-    data = workload.test_data
+def _rows(reply: Reply, each: dict[str, list[float]]) -> dict[int, Row]:
+    rows: dict[int, Row] = {c: {"examples": n} for c, n in reply.counts.items()} if each else {}
+    for name, values in each.items():
+        for row, value in zip(rows.values(), values, strict=True):
+            if math.isfinite(value):
+                row[name.removeprefix(EACH)] = int(value) if name == f"{EACH}classes" else value
+    return rows
+
+
+def _columns(side: str, tally: Tally | None) -> Row:
+    return {column_of(side, name): v for name, v in tally.scores().items()} if tally else {}
+
+
+def _score(workload: Workload, given: tuple[int, Model, bool], starts: range) -> Scored:
+    round_, model, validating = given
+    data = workload.at_server[validating]
     assert data is not None
-    workload.load_model(given[1])
-    seeds.seed_globals(workload.settings.seed, "test", given[0], starts.start)
+    workload.load_model(model)
+    seeds.seed_globals(workload.settings.seed, "test", round_, starts.start)
     return workload.score(data, starts)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from torch import nn
 
@@ -12,59 +11,107 @@ from fedbloom.clients.kept import Kept
 from fedbloom.clients.state import DiskStore
 from fedbloom.core.layout import Role
 from fedbloom.core.wire import Model
-from fedbloom.errors import legible
 from fedbloom.models.personal import KEY
+from fedbloom.reports import run
+from fedbloom.runs import curves, plots
 from fedbloom.runs.checkpoint import Checkpoint
-from fedbloom.runs.folder import RunFolder, write_csv
-from fedbloom.runs.progress import headline
-from fedbloom.server import stopping
+from fedbloom.runs.folder import Row, RunFolder, with_header, write_csv
+from fedbloom.runs.progress import heading, headline
+from fedbloom.runs.scores import best_round
 from fedbloom.server.evaluation import Evaluation
-from fedbloom.settings import SITES, Settings
-from fedbloom.tasks.metrics import Tally
+from fedbloom.settings import SITES
 from fedbloom.tasks.task import Task
+from fedbloom.tasks.workload import Workload
 
 
-def title(settings: Settings) -> str:
-    data = settings.task or f"{Path(settings.dataset).name} with {settings.model}"
-    return legible(f"{settings.algorithm} on {data}, {settings.num_clients:,} clients")
+def finish(
+    folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation, remarks: Sequence[str]
+) -> str:
+    workload, tally, history = evaluation.workload, evaluation.tally, checkpoint.history
+    settings, task = workload.settings, workload.task
+    _save_models(folder, checkpoint, evaluation)
+    _plot(folder, history, evaluation)
+    beside = evaluation.tested and evaluation.held
+    for name, counts in (("per-class.csv", tally), ("per-class-at-clients.csv", beside)):
+        if counts and "hits" in counts.sums:
+            write_csv(folder.path / name, counts.class_table(task.classes))
+    names = workload.client_names
+    by_client = [
+        {"client": names[client] if names else str(client)} | row
+        for client, row in sorted(evaluation.by_client.items())
+    ]
+    if by_client:
+        write_csv(folder.path / "per-client.csv", with_header(by_client))
+
+    said = run.against_guessing(tally, task.classes) if tally else []
+    if checkpoint.best:
+        best = best_round(history, bool(settings.validation_share))[0]
+        said.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1], True)}")
+    if failed := sum(row.get("failed", 0) for row in history):
+        said.append(f"A client was left out of a round {failed} time(s): see run.log.")
+    finding = [*_finding(history, evaluation), *said]
+    report = run.Report(
+        settings, finding, history, workload.account(), tally, task.classes, by_client, remarks
+    )
+    page = report.at_server(folder.path)
+
+    status = "stopped early" if len(history) < settings.num_server_rounds else "finished"
+    mark(folder, status, checkpoint)
+    how = "Finished" if status == "finished" else "Stopped early after"
+    seconds = sum(row["seconds"] for row in history)
+    first = f"{how} {len(history)} rounds in {seconds:.1f} s: {headline(history[-1], True)}"
+    return "\n".join([first, *said, f"Report: {page}"])
 
 
-def finish(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) -> str:
-    from fedbloom.runs import plots  # matplotlib is slow to import
+def diverged(folder: RunFolder, checkpoint: Checkpoint, workload: Workload, why: str) -> None:
+    report = run.Report(workload.settings, [why], checkpoint.history, workload.account())
+    report.at_server(folder.path)
+    mark(folder, "diverged", checkpoint)
 
-    workload, tally, note = evaluation.workload, evaluation.tally, evaluation.note
-    history, settings, path = checkpoint.history, workload.settings, folder.path
+
+def _finding(history: Sequence[Row], evaluation: Evaluation) -> list[str]:
+    s, tally, last = evaluation.workload.settings, evaluation.tally, history[-1]
+    after = f"After {len(history)} round{'s' * (len(history) > 1)}"
+    text = f"{after} there is no score, since no examples were held out for one."
+    if tally:
+        where = "of the test set" if "test-loss" in last else "that the clients held out"
+        who = "the clients' own models have" if evaluation.workload.own_models else "the model has"
+        text = (
+            f"{after} {who} {run.stated(tally.scores())}, on the {tally.count:,} examples {where}."
+        )
+    if not s.private:
+        return [text]
+    spent = f"epsilon {last['epsilon']:.3g} and delta {s.dp_delta:g}"
+    return [text, f"Each {s.level} is protected by differential privacy, at {spent}."]
+
+
+def _plot(folder: RunFolder, history: Sequence[Row], evaluation: Evaluation) -> None:
+    workload, tally, note, path = (
+        evaluation.workload,
+        evaluation.tally,
+        evaluation.note,
+        folder.path,
+    )
+    classes, survey = workload.task.classes, workload.survey
+    curves.save(path / "curves.png", curves.of_run(history), note, heading(workload.settings))
+    if not workload.settings.private:  # it shows the clients' data without noise
+        plots.partition(path / "partition.png", survey.sizes, survey.labels, classes, note)
+    if tally and "confusion" in tally.sums:
+        names = [name for name, *_ in tally.class_table(classes)[1:]]
+        plots.confusion(path / "confusion.png", tally.sums["confusion"], names, note)
+
+
+def _save_models(folder: RunFolder, checkpoint: Checkpoint, evaluation: Evaluation) -> None:
+    workload, path = evaluation.workload, folder.path
+    if checkpoint.best:
+        workload.save_model(path / "best.pt", checkpoint.best)
     workload.save_model(path / "model.pt", checkpoint.model, workload.layout.named(Role.PERSONAL))
     if workload.own_models:
         _save_personal(folder, checkpoint.model, evaluation)
-    given = (settings.objects.get(name) for name in ("model", "task"))
+    given = (workload.settings.objects.get(name) for name in ("model", "task"))
     if any(isinstance(thing, nn.Module | Task | partial) for thing in given):
         # The settings name its class, but not its arguments.
         folder.write("model.json", json.dumps(workload.options, indent=1))
-    plots.curves(path / "curves.png", history, title(settings), note)
-    classes, survey = workload.task.classes, workload.survey
-    if not settings.private:  # it shows the clients' data without noise
-        plots.partition(path / "partition.png", survey.sizes, survey.labels, classes, note)
-    if tally and "hits" in tally.sums:
-        write_csv(path / "per-class.csv", table := tally.class_table(classes))
-        classes = [name for name, *_ in table[1:]]
-        if "confusion" in tally.sums:
-            plots.confusion(path / "confusion.png", tally.sums["confusion"], classes, note)
-
-    seconds = sum(row["seconds"] for row in history)
-    status = "stopped early" if len(history) < settings.num_server_rounds else "finished"
-    how = "Finished" if status == "finished" else "Stopped early after"
-    lines = [f"{how} {len(history)} rounds in {seconds:.1f} s: {headline(history[-1], True)}"]
-    if tally and (verdict := _against_guessing(tally, classes)):
-        lines.append(verdict)
-    if checkpoint.best:
-        workload.save_model(path / "best.pt", checkpoint.best)
-        best = stopping.best_round(history)[0]
-        lines.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1], True)}")
-    if failed := sum(row.get("failed", 0) for row in history):
-        lines.append(f"A client was left out of a round {failed} time(s): see run.log.")
-    mark(folder, status, checkpoint)
-    return "\n".join([*lines, f"Run folder: {path}"])
 
 
 def _save_personal(folder: RunFolder, model: Model, evaluation: Evaluation) -> None:
@@ -82,25 +129,6 @@ def _save_personal(folder: RunFolder, model: Model, evaluation: Evaluation) -> N
             workload.save_model(path, {**model, **own}, shared)
         elif not path.exists():
             evaluation.note(f"Client {client} has lost its own model.")
-
-
-def _against_guessing(tally: Tally, classes: Sequence[str]) -> str:
-    """A warning, if the model does no better than the answer that needs no model."""
-    if "hits" in tally.sums and (count := tally.sums["true"].sum()):
-        share = tally.sums["true"].max() / count
-        gain, chance = (
-            tally.sums["hits"].sum() / count - share,
-            (share * (1 - share) / count) ** 0.5,
-        )
-        name = classes[int(tally.sums["true"].argmax())]
-        guess = f"the commonest answer, {name!r}, which is right for {share:.1%}"
-    elif "errors" in tally.sums and "r2" in (scores := tally.scores()):
-        gain, chance, guess = scores["r2"], 1 / tally.count, "the mean of the labels"
-    else:
-        return ""
-    if gain <= 1e-12:
-        return f"The model is no better than {guess}."
-    return f"Within chance, the model is no better than {guess}." if gain < 1.64 * chance else ""
 
 
 def mark(folder: RunFolder, status: str, checkpoint: Checkpoint) -> None:

@@ -59,8 +59,10 @@ def reopen(
     checkpoint = Checkpoint.load(folder.checkpoint) if begun and not ended else None
     saved = folder.settings()  # after the checkpoint, which tells if a newer version wrote them
     trained = ended or (checkpoint and checkpoint.history)
+    if given.get("validation") == "auto" and saved.patience:  # a run keeps its split
+        given = {**given, "validation": saved.validation}
     experiment = load(saved.replace(**given), folder.path if trained else None)
-    before = Settings.parse(checkpoint.settings) if checkpoint else saved
+    before = Settings.stored(checkpoint.settings) if checkpoint else saved
     _check_settings(before, experiment.settings)
     if ended:
         check_unchanged(ended.get("checksums", {}), experiment.checksums, folder)

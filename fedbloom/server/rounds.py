@@ -13,10 +13,11 @@ from fedbloom.core.quorum import Quorum
 from fedbloom.core.round import Federation
 from fedbloom.errors import DivergedError, QuorumError, RunFolderError
 from fedbloom.experiment import Experiment
+from fedbloom.runs import scores
 from fedbloom.runs.checkpoint import Checkpoint
 from fedbloom.runs.folder import MetricsFile, RunFolder
-from fedbloom.runs.progress import Listener
-from fedbloom.server import outputs, preparation, sites, stopping
+from fedbloom.runs.progress import Listener, heading
+from fedbloom.server import divergence, preparation, sites
 from fedbloom.server.evaluation import Evaluation
 from fedbloom.server.nodes import Nodes
 from fedbloom.server.training import Training
@@ -59,15 +60,12 @@ class Rounds:
         self.federation = Federation(method.algorithm, quorum, self.note, workload.layout)
         self.checkpoint.restore(self.federation)
         self._kept = method.kept(self.checkpoint.server, bool(self.history))
-        held_out, scored = workload.held_out_sizes(), workload.survey.scored
-        sizes, self.nodes = workload.survey.sizes - held_out, nodes
+        sizes, self.nodes = workload.train_sizes(), nodes
         self.training = Training(
             method, self.federation, nodes, sizes, cache(workload.patient_counts)
         )
         nodes.owns = self.federation.ledger.owns
-        scoring = held_out * (1 if scored is None else scored)
-        scoring[self.training.attackers] = 0
-        self.evaluation = Evaluation(workload, nodes, scoring, self.note)
+        self.evaluation = Evaluation(workload, nodes, self.training.attackers, self.note)
 
     def note(self, text: str) -> None:
         self.listener({"note": text})
@@ -75,15 +73,17 @@ class Rounds:
             self.folder.log(text)
 
     def run(self) -> None:
+        from fedbloom.server import outputs  # matplotlib is slow to import
+
         folder, history, rounds = self.folder, self.history, self.settings.num_server_rounds
         going_on = f", from round {len(history)}" if history else ""
-        text = f"{outputs.title(self.settings)}{going_on}\nRun folder: {folder.path}"
+        text = f"{heading(self.settings)}{going_on}\nRun folder: {folder.path}"
         if idle := self.settings.idle():
             text += f"\nWithout effect on this run: {', '.join(idle)}."
         if account := [*self.experiment.workload.task.data_account]:
             self.listener({"account": account})
         self.listener({"start": text, "done": len(history), "rounds": rounds})
-        for remark in self._remarks():
+        for remark in (remarks := [*self._remarks()]):
             self.note(remark)
         with self._writing():
             (folder.path / "summary.json").unlink(missing_ok=True)
@@ -96,14 +96,14 @@ class Rounds:
                         board.add_scalar(name, history[-1][name], len(history))
             if not any(row.get("clients", 1) for row in history):
                 raise self.federation.quorum.failure or QuorumError("No round had a quorum.")
-            stopping.check_end(history, self.experiment)
-        except DivergedError:
-            outputs.mark(folder, "diverged", self.checkpoint)
+            divergence.check_end(history, self.experiment)
+        except DivergedError as error:
+            outputs.diverged(folder, self.checkpoint, self.experiment.workload, str(error))
             raise
         if self.evaluation.tally is None:  # killed after its last round: the tables are still due
             self.evaluation.run(len(history), self.checkpoint.model)
         with self._writing():
-            summary = outputs.finish(folder, self.checkpoint, self.evaluation)
+            summary = outputs.finish(folder, self.checkpoint, self.evaluation, remarks)
         self.nodes.finish(self.checkpoint.model, self.note)
         self.listener({"summary": summary})
 
@@ -123,10 +123,10 @@ class Rounds:
         row = {"round": round_} | row
         if round_ == s.num_server_rounds or (s.evaluate_every and round_ % s.evaluate_every == 0):
             row |= self.evaluation.run(round_, checkpoint.model)
-        stopping.check_round(row, self.history[0] if self.history else row, self.experiment)
+        divergence.check_round(row, self.history[0] if self.history else row, self.experiment)
 
         self.history.append(row)
-        if s.patience and stopping.best_round(self.history)[0] == round_:
+        if s.patience and scores.best_round(self.history, bool(s.validation_share))[0] == round_:
             checkpoint.best = checkpoint.model
         checkpoint.store(self.federation)
         checkpoint.server |= self._kept
@@ -138,7 +138,8 @@ class Rounds:
         self.listener({"row": row})
 
     def _out_of_patience(self) -> bool:
-        return 0 < self.settings.patience <= stopping.best_round(self.history)[1]
+        s = self.settings
+        return 0 < s.patience <= scores.best_round(self.history, bool(s.validation_share))[1]
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -45,6 +45,8 @@ class Agreement(BaseModel):
     held_out: list[int] | None = None  # by each site, where its data decides that
     scored: list[bool] | None = None  # whether each holds out enough to send its scores
     patients: list[int] | None = None  # that each trains on
+    validation: list[int] | None = None  # as `held_out` and `scored`
+    validated: list[bool] | None = None
     account: list[str] = []
 
     def check_sites(self, names: list[str]) -> None:
@@ -56,12 +58,12 @@ class Agreement(BaseModel):
     def experiment(self, settings: Settings) -> Experiment:
         experiment = Experiment(settings, lambda s: consensus.task_at_server(s, self.data))
         sizes = np.array(list(self.sizes.values()))
-        told = (
-            None if own is None else np.array(own)
-            for own in (self.held_out, self.scored, self.patients)
-        )
-        experiment.workload.survey = Survey(sizes, None, checksum(sizes), *told)
+        names = {"held_out", "scored", "patients", "validation", "validated"}
+        lists = self.model_dump(include=names, exclude_none=True)
+        told: dict[str, Any] = {name: np.array(own) for name, own in lists.items()}
+        experiment.workload.survey = Survey(sizes, None, checksum(sizes), **told)
         experiment.workload.task.data_account = self.account
+        experiment.workload.client_names = [*self.sizes]
         return experiment.checked()
 
 
@@ -135,6 +137,8 @@ class Sites(Nodes):
             held_out=[site.held for site in found.values()],
             scored=[site.scored for site in found.values()],
             patients=[site.patients for site in found.values()],
+            validation=[site.validation for site in found.values()],
+            validated=[site.validated for site in found.values()],
             data=self.schema,
             fitted=True,
             account=lines,

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedbloom.core.wire import Vector
 from fedbloom.data import columns, labels, readers, splits, withholding
-from fedbloom.data.examples import Data, Examples
+from fedbloom.data.examples import Data, Examples, Split
 from fedbloom.data.holdings import Findings, Holdings
 from fedbloom.data.listing import Listing, Reading, joined
 from fedbloom.data.problems import Problems
@@ -54,8 +54,8 @@ class SiteData:
             self.split = splits.at_client(np.arange(len(rows)), client, settings)
         else:
             self.split = splits.at_site(self._all.links(None), rows, client)
-        self._trained = rows[self.split[0]], self.patients[self.split[0]]
-        self._counts = counted(self._trained[1], self.patients[self.split[1]], settings)
+        self._trained = rows[self.split.trained], self.patients[self.split.trained]
+        self._counts = counted(Split(*(self.patients[part] for part in self.split)), settings)
 
     def _as_agreed(self, listing: Listing, schema: Schema, how: Reading) -> Listing:
         """The server's schema can order a site's features and leave some out, but never add one."""
@@ -108,14 +108,16 @@ class SiteData:
         return Supervised(settings, data)
 
 
-def counted(trained: Vector, held: Vector, settings: Settings) -> Findings:
-    """Given whose each example is, among those that a site trains on and holds out."""
-    _check_enough(trained, settings)
+def counted(whose: Split, settings: Settings) -> Findings:
+    """Given whose each example is, in each part of a site's data."""
+    _check_enough(whose.trained, settings)
     return Findings(
-        count=len(trained) + len(held),
-        held=len(held),
-        scored=withholding.count(held) >= settings.min_examples,
-        patients=withholding.count(trained),
+        count=sum(map(len, whose)),
+        held=len(whose.held),
+        scored=withholding.count(whose.held) >= settings.min_examples,
+        validation=len(whose.validation),
+        validated=withholding.count(whose.validation) >= settings.min_examples,
+        patients=withholding.count(whose.trained),
     )
 
 

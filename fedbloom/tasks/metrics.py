@@ -20,6 +20,7 @@ from fedbloom.tasks.objective import Objective, are_labels, logits
 
 Extra: TypeAlias = Callable[[Any, Any], Mapping[str, float | Tensor]] | None  # further metrics
 Sums: TypeAlias = Callable[[Any, Any], Mapping[str, Any]] | None  # as `Target.sums`
+EACH = "each."  # in a reply, before the name of a score that it has for each client
 _MAX_CONFUSION = 1000  # beyond this only the per-class counts are kept, and there is no AUROC
 _MOST_UNRANKED = 2**20
 _BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the CPU's cache holds
@@ -88,6 +89,11 @@ class Tally:
             if (variance := mean_square - mean**2) > 1e-12 * mean_square:
                 scores["r2"] = 1 - squared / variance
         return scores
+
+    def row(self) -> dict[str, float]:
+        """The scores, after how many classes its examples have."""
+        present = {"classes": int(np.count_nonzero(self.sums["true"]))} if self.classes else {}
+        return {**present, **self.scores()}
 
     def _auroc(self) -> float | None:
         if "ranks" in self.sums:

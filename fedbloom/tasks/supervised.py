@@ -115,15 +115,21 @@ class Supervised(BuiltInTask):
             self.data_schema,
         )
         inputs = [*s.shape, *s.mean, *s.std, train.checksum, test.checksum, len(test)]
-        splits = [held for _, held in self.data.splits]
+        splits = [split.held for split in self.data.splits]
+        validation = [split.validation for split in self.data.splits]
         with np.errstate(over="ignore"):
             total = checksum(np.array(inputs, np.float32), inputs[-3:], *members)
         return Survey(
             sizes=np.array([len(rows) for rows in members]),
             labels=None if s.label else [train.labels[rows] for rows in members[:PLOTTED_CLIENTS]],
-            checksum=total if s.format == 1 else checksum(*splits, test.rows, start=total),
+            checksum=total
+            if s.format == 1
+            else checksum(*splits, *validation, test.rows, start=total),
             held_out=np.array([*map(len, splits)]) if splits else None,
             scored=self.data.scored,
+            validation=np.array([*map(len, validation)]) if splits else None,
+            validated=self.data.validated,
+            test_checksum=checksum(test.rows, test.labels),
         )
 
     def _resident(self, examples: Examples, client: int | None) -> Resident:

@@ -24,6 +24,9 @@ class Survey:
     held_out: Vector | None = None  # by each client, where the task splits them itself
     scored: Vector | None = None  # whether each holds out enough to send its scores
     patients: Vector | None = None  # that each site trains on
+    validation: Vector | None = None  # as `held_out` and `scored`, for the validation examples
+    validated: Vector | None = None
+    test_checksum: int = 0  # of which examples the test set has
 
 
 def survey(train_data: Callable[[int], Dataset[Any]], clients: int, test: Any) -> Survey:
@@ -42,7 +45,8 @@ def survey(train_data: Callable[[int], Dataset[Any]], clients: int, test: Any) -
         if client < PLOTTED_CLIENTS:
             labels.append(_labels(data))
     known = [found for found in labels if found is not None]
-    return Survey(sizes, known if len(known) == len(labels) else None, checksum(sizes, sums))
+    plotted = known if len(known) == len(labels) else None
+    return Survey(sizes, plotted, checksum(sizes, sums), test_checksum=sums[0])
 
 
 class _Reader:

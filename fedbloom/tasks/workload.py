@@ -1,7 +1,7 @@
 """A task made ready for a run: its data loaded once, and one model that all clients share."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -48,6 +48,8 @@ class Workload:
         self.loss: Loss = own_method(task, "loss") or self.target.loss
         self.cross_entropy = self.loss is cross_entropy
         self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
+        schema = task.data_schema if self.settings.partition == "natural" else None
+        self.client_names: Sequence[str] = schema.clients if schema else ()
         self.kept_state: list[str] = []  # attributes that the trial batch has changed
         torch.set_num_threads(self.settings.threads)
         self.renew_model()
@@ -200,52 +202,84 @@ class Workload:
         ]
         return batches.joined(parts, self.collate)
 
-    def held_out(self, client: int) -> Dataset[Any]:
-        return self._data(client)[2]
+    def held_out(self, client: int, validating: bool = False) -> Dataset[Any]:
+        return self._data(client)[3 if validating else 2]
 
     def patients(self, client: int) -> Split:
-        """Whose each example is, among those trained on and those held out. Each counts from 0."""
+        """Whose each example is, in each part of its data. Each part counts from 0."""
         whole, *parts = self._data(client)
         told = self.task.patients(client)
         whose = np.arange(batches.count(whole)) if told is None else np.asarray(told)
         if whose.shape != (batches.count(whole),):
             raise DataError("The task's patients() must give one value for each example.")
-        trained, held = (whose if p is whole else whose[vars(p)["indices"]] for p in parts)
-        return in_order(trained), in_order(held)
+        rows = (whose if part is whole else whose[vars(part)["indices"]] for part in parts)
+        return Split(*map(in_order, rows))
 
     def patient_counts(self) -> Vector:
         """How many each client trains on."""
         if self.survey.patients is not None:
             return self.survey.patients
         if not own_method(self.task, "patients"):
-            return np.asarray(self.survey.sizes - self.held_out_sizes())
+            return self.train_sizes()
         clients = np.flatnonzero(self.survey.sizes > 0).tolist()
-        return np.array([self.patients(client)[0].max() + 1 for client in clients])
+        return np.array([self.patients(client).trained.max() + 1 for client in clients])
 
-    def held_out_sizes(self) -> Vector:
-        told = self.survey.held_out
-        return splits.held_out_size(self.survey.sizes, self.settings) if told is None else told
+    def account(self) -> Sequence[str]:
+        """How the data was read or, where the task does not say, how much there is."""
+        if self.task.data_account:
+            return self.task.data_account
+        sizes, test = self.train_sizes().clip(0), self.test_data
+        text = f"{sizes.sum():,} examples train at {len(sizes):,} client(s), "
+        text += f"from {sizes.min():,} to {sizes.max():,} each."
+        parts = {"are held out there": self.held_out_sizes(), "validate": self.held_out_sizes(True)}
+        counts = {words: int(part.sum()) for words, part in parts.items()}
+        counts["are the test set"] = 0 if test is None else batches.count(test)
+        return [" ".join([text, *(f"{n:,} {words}." for words, n in counts.items() if n)])]
+
+    def train_sizes(self) -> Vector:
+        return np.asarray(self.survey.sizes - self.held_out_sizes() - self.held_out_sizes(True))
+
+    def held_out_sizes(self, validating: bool = False) -> Vector:
+        if (held := self.survey.held_out) is None:
+            return splits.held_out_sizes(self.survey.sizes, self.settings)[validating]
+        told = self.survey.validation if validating else held
+        return np.zeros_like(held) if told is None else told
+
+    def scored_sizes(self, validating: bool = False) -> Vector:
+        """Without the examples of sites that have too few to send their scores."""
+        allowed = self.survey.validated if validating else self.survey.scored
+        return self.held_out_sizes(validating) * (1 if allowed is None else allowed)
+
+    @property
+    def test_data(self) -> Dataset[Any] | None:
+        return self.at_server[False]
 
     @cached_property
-    def test_data(self) -> Dataset[Any] | None:
-        seeds.seed_globals(self.settings.seed, "test data")
-        data = self.task.test_data()
-        return data if data is not None and batches.count(data) else None
+    def at_server(self) -> tuple[Dataset[Any] | None, ...]:
+        """The test set, and the part of it that validates where the clients may not."""
+        s = self.settings
+        seeds.seed_globals(s.seed, "test data")
+        if (data := self.task.test_data()) is None or not (size := batches.count(data)):
+            return None, None
+        if not (s.private and s.validation_share):
+            return data, None
+        parts = splits.of_test_set(size, s)
+        return tuple(Subset(data, part.tolist()) if len(part) else None for part in parts)
 
     @cached_property
     def survey(self) -> Survey:
         told = self.task.survey_data()
         return told or survey(self.all_data, self.settings.num_clients, self.test_data)
 
-    def _load_data(self, client: int) -> tuple[Dataset[Any], Dataset[Any], Dataset[Any]]:
-        """All of a client's data, the part that it trains on, and the part that it holds out."""
+    def _load_data(self, client: int) -> tuple[Dataset[Any], ...]:
+        """All of a client's data, and then each part of its `Split`."""
         seeds.seed_globals(self.settings.seed, "data", client)
         data = _examples(self.task.train_data(client))
         size, told = batches.count(data), self.task.holdout_split(client)
-        kept, held = told or splits.at_client(np.arange(size), client, self.settings)
-        if not len(held):
-            return data, data, Subset(data, [])
-        return data, Subset(data, kept.tolist()), Subset(data, held.tolist())
+        split = Split(*told) if told else splits.at_client(np.arange(size), client, self.settings)
+        if not len(split.held) + len(split.validation):
+            return data, data, Subset(data, []), Subset(data, [])
+        return data, *(Subset(data, part.tolist()) for part in split)
 
 
 def _examples(data: Dataset[Any]) -> Dataset[Any]:

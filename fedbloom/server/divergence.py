@@ -1,4 +1,4 @@
-"""Reads from a run's history whether it should end: it has diverged, or stopped improving."""
+"""Reads from a run's history whether it has diverged."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from fedbloom.errors import DivergedError
 from fedbloom.experiment import Experiment
 from fedbloom.runs.folder import Row
-
-# What "better" means: the first of these that the run measures.
-_MONITORED = (("accuracy", 1), ("client-accuracy", 1), ("test-loss", -1), ("client-loss", -1))
+from fedbloom.runs.scores import column_of
 
 
 def check_round(row: Row, first: Row, experiment: Experiment) -> None:
@@ -28,14 +26,18 @@ def check_end(history: Sequence[Row], experiment: Experiment) -> None:
         start = max(start, math.log(len(workload.task.classes) or 1))
     alike = workload.cross_entropy or experiment.settings.fraction_train == 1  # from round to round
     # A few outliers can make the test loss large, but they cannot make most answers wrong.
-    accuracy = max(last.get("accuracy", 0), last.get("client-accuracy", 0))
-    wild = workload.cross_entropy or last.get("test-loss", 0) > 1e3 * start
-    columns = ["train-loss"] * alike + ["test-loss", "client-loss"] * (wild and accuracy < 0.5)
+    # A diverged run is never chosen, so where there is a choice, reported examples have no say.
+    validating = bool(experiment.settings.validation_share)
+    sides = ["validation"] if validating else ["test", "client"]
+    accuracy = max(last.get(column_of(side, "accuracy"), 0) for side in sides)
+    wild = workload.cross_entropy or last.get(f"{sides[0]}-loss", 0) > 1e3 * start
+    columns = ["train-loss"] * alike + [f"{side}-loss" for side in sides if wild and accuracy < 0.5]
     peak = max((row.get(column, 0) for row in history for column in columns), default=0)
     # Privacy's noise is no divergence, and nor is an attack.
     if peak <= 10 * start or "train-loss" not in last or experiment.settings.attacked:
         return
-    if workload.test_data is not None:  # the trial batch was small: have a better look at the start
+    # The trial batch was small: have a better look at the start.
+    if workload.test_data is not None and not validating:
         workload.renew_model()
         start = max(start, workload.evaluate(workload.test_data).scores()["loss"])
     for column in columns:
@@ -49,13 +51,3 @@ def check_end(history: Sequence[Row], experiment: Experiment) -> None:
 def _start(first: Row, experiment: Experiment) -> float:
     usual = 0 if experiment.workload.cross_entropy else first.get("train-loss", 0)
     return max([1.0, *map(abs, filter(math.isfinite, (usual, experiment.trial_loss)))])
-
-
-def best_round(history: Sequence[Row]) -> tuple[int, int]:
-    """The round with the best evaluation, and how many evaluations have followed it."""
-    for column, sign in _MONITORED:
-        if rows := [row for row in history if row.get(column) is not None]:
-            scores = [sign * row[column] for row in rows]
-            best = scores.index(max(scores))
-            return rows[best]["round"], len(rows) - 1 - best
-    return 0, 0
