@@ -253,7 +253,7 @@ class Settings(BaseModel):
         0.2, "Share of its examples that a client holds out for fraction-evaluate.", gt=0, lt=1
     )
     validation: BelowOne | Auto = _setting(
-        "auto", "Share that a client holds out to choose by. auto is 0.2 under patience, else 0."
+        "auto", "Share that a client holds out for choices. auto is 0.2 under patience or a grid."
     )
     patience: int = _setting(
         0, "Stop after this many validations without gain; 0 is never.", free=True, ge=0

@@ -322,7 +322,7 @@ def test_a_site_that_holds_out_too_few_sends_no_scores(init):
     events = []
     deploy(events.append)
     assert "evaluate" not in [line["kind"] for line in sent("north")]
-    assert "and send no scores: 0 (north)." in str(events)
+    assert "and send no scores: north." in str(events)
     expected = simulate(dataset="all.csv", client_column="site", **LIKE_SITES).history[-1]
     last = [event["row"] for event in events if "row" in event][-1]
     assert last["client-loss"] == pytest.approx(expected["client-loss"])

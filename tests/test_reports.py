@@ -116,7 +116,7 @@ def test_no_report_shows_what_privacy_keeps_back(level):
         drawn = " ".join(svg.decode() for svg in page.pictures if svg[1:4] != b"PNG")
         assert "epsilon" in page.text.lower()
         assert not re.search(
-            "north|south|Read |Split|train(ing)? loss|>training<", page.text + drawn
+            "north|south|Seconds|Read |Split|train(ing)? loss|>training<", page.text + drawn
         )
 
 
@@ -183,3 +183,10 @@ def test_a_misspelt_setting_gets_the_nearest_few(name, hint):
     with pytest.raises(SettingsError, match=re.escape(hint)) as caught:
         simulate(**{name: 1})
     assert str(caught.value).count("'") <= 2 * (1 + 3)
+
+
+def test_a_band_goes_on_when_one_of_its_runs_has_stopped():
+    line = curves.Line("a", 0, [{2: 1.0, 4: 3.0}, {2: 3.0, 4: 5.0, 6: 9.0}])
+    with figures.blank((1, 1)) as (drawn, _):
+        curves.draw(drawn, {"loss": [line]})
+    assert drawn.axes[0].lines[0].get_xydata().tolist() == [[2, 2], [4, 4], [6, 6]]

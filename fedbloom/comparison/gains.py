@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import TypeAlias
 
 from fedbloom.comparison.intervals import Difference
@@ -11,7 +12,7 @@ from fedbloom.reports.formats import Table, capital
 from fedbloom.runs.folder import Row, title
 from fedbloom.runs.scores import shown, sign
 
-_VERDICTS = {1: "gains", -1: "loses", 0: "unclear: the interval includes zero"}
+_VERDICTS = {1: "gains", -1: "loses", 0: "unclear"}
 _MOST_ROWS, _MOST_NAMED = 30, 3
 BySeed: TypeAlias = dict[int, Row]
 
@@ -33,9 +34,8 @@ class Gain:
 
     @property
     def note(self) -> str:
-        words = [_VERDICTS[self.verdict]] if self.difference.low is not None else []
-        words += ["unclear: one seed gives no interval"] * (self.seeds == 1)
-        return "; ".join([*words, *self.remarks])
+        verdict = _VERDICTS[self.verdict] if self.seeds else ""
+        return ": ".join(filter(None, [verdict, "; ".join(self.remarks)]))
 
     def row(self) -> Row:
         known: Row = {"client": self.client, "algorithm": self.run, "metric": self.metric}
@@ -71,7 +71,7 @@ class Gains:
         if len(runs) > _MOST_NAMED:
             said.append(f"The tables have the other {len(runs) - _MOST_NAMED} method(s).")
         if runs and not any(gain.verdict for gain in self.all):
-            said.append("More seeds may settle it.")
+            said.append("More seeds narrow the intervals.")
         if runs and self._overfit:
             said.append(
                 f"The held-out loss of {listed(self._overfit)} rose again, which is overfitting "
@@ -79,10 +79,19 @@ class Gains:
             )
         return said
 
-    def tables(self, noun: str) -> list[Table]:
-        """One for each metric."""
-        metrics = dict.fromkeys(gain.metric for gain in self.all if gain.seeds)
-        return [table for metric in metrics for table in self._tables(metric, noun)]
+    def tables(self, noun: str, brief: bool = False) -> list[Table]:
+        """For each metric, one for each of the first methods. Where there is more, counts too."""
+        found = []
+        for metric in dict.fromkeys(gain.metric for gain in self.all if gain.seeds):
+            by_run: dict[str, list[Gain]] = {}
+            for gain in (gain for gain in self.all if gain.metric == metric):
+                by_run.setdefault(gain.run, []).append(gain)
+            many = max(map(len, by_run.values())) > _MOST_ROWS
+            if many or len(by_run) > _MOST_NAMED:
+                found.append(self._counts([*by_run], metric, noun))
+            if not (many and brief):
+                found += [_table(own, noun, brief) for own in [*by_run.values()][:_MOST_NAMED]]
+        return found
 
     def _of(self, group: Group, sides: dict[str, dict[str, BySeed]]) -> list[Gain]:
         names = dict.fromkeys([*sides["federated"], *sides["alone"], *self._silent])
@@ -103,16 +112,17 @@ class Gains:
         seeds = [s for s, x in federated.items() if x is not None and alone.get(s) is not None]
         means = {side: mean([found.get(s) for s in seeds]) for side, found in scores.items()}
         rows, total = own["federated"].values(), len(group.runs)
-        remarks = []
+        difference, remarks = Difference.of(federated, alone), []
+        if seeds and not difference.verdict(metric):
+            remarks.append(
+                "the interval includes zero" if seeds[1:] else "one seed has no interval"
+            )
         if single := sum(row.get("classes") == 1 for row in rows):
             remarks.append(f"its held-out examples have one class in {single} of {total} seeds")
         if missing := total - len(own["federated"].keys() & own["alone"].keys()):
             why = "it holds out fewer than min-examples" if client in self._silent else "no score"
             remarks.append(f"{why} in {missing} of {total} seeds")
-        examples, difference = (
-            mean([row["examples"] for row in rows]),
-            Difference.of(federated, alone),
-        )
+        examples = mean([row["examples"] for row in rows])
         return Gain(client, group.name, metric, examples, means, difference, len(seeds), remarks)
 
     def _among(self, run: str, metric: str) -> dict[int, list[str]]:
@@ -129,48 +139,50 @@ class Gains:
             return ", and ".join(f"{word} at {_some(x, noun)}" for word, x in sides.items() if x)
 
         text = (
-            f"Whether {run} beats training alone in {title(self.lead)} is unclear at all {total}."
+            f"Whether {run} beats training alone in {title(self.lead)} is unclear at every {noun}."
         )
         if clear(among):
             text = f"Against training alone, {run}'s {title(self.lead)} is {clear(among)}"
             text += f". At {len(among[0]):,} of the {total} it is unclear." if among[0] else "."
         return text + f" In AUROC it is {clear(by_auroc)}." * bool(clear(by_auroc))
 
-    def _tables(self, metric: str, noun: str) -> list[Table]:
-        gains, name = [gain for gain in self.all if gain.metric == metric], title(metric)
-        unit = "in points, " * (metric == "accuracy")
-        word = "gain" if sign(metric) > 0 else "change"
-        caption = (
-            f"{capital(name)} on each {noun}'s held-out examples, as the mean over seeds. The "
-            f"{word} is federated minus alone, {unit}with its 95% interval over seeds."
-        )
-        if len(gains) <= _MOST_ROWS:
-            order = {client: i for i, client in enumerate(dict.fromkeys(g.client for g in gains))}
-            gains.sort(key=lambda gain: order[gain.client])
-            return [Table.of(caption, [_cells(gain, noun) for gain in gains])]
-        runs = dict.fromkeys(gain.run for gain in gains)
+    def _counts(self, runs: list[str], metric: str, noun: str) -> Table:
         words = {1: "Gain", -1: "Lose", 0: "Unclear"}
-        counts = [
+        rows = [
             {"Run": run} | {words[v]: f"{len(n):,}" for v, n in self._among(run, metric).items()}
             for run in runs
         ]
-        chance = f"How many {noun}s gain in {name}. By chance alone, 1 in 20 seems to differ."
+        caption = f"How many {noun}s gain in {title(metric)}; gains.csv has each."
+        return Table.of(f"{caption} By chance alone, 1 in 20 seems to differ.", rows)
+
+
+def _table(gains: list[Gain], noun: str, brief: bool) -> Table:
+    """Of one method and metric. A `brief` one has marks in place of words."""
+    metric = gains[0].metric
+    word, unit = "gain" if sign(metric) > 0 else "change", " in points" * (metric == "accuracy")
+    caption = (
+        f"{gains[0].run}: {title(metric)} on each {noun}'s held-out examples, as the mean over "
+        f"seeds. The {word} is federated minus alone{unit}, with its 95% interval over seeds."
+    )
+    if len(gains) > _MOST_ROWS:
+        caption += f" These are the worst and the best of {len(gains):,}."
         known = [gain for gain in gains if gain.difference.mean is not None]
         known.sort(key=lambda gain: sign(metric) * (gain.difference.mean or 0))
-        ends = known if len(known) <= 20 else [*known[:10], *known[-10:]]
-        caption += " These are the worst and the best. gains.csv has all."
-        return [Table.of(chance, counts), Table.of(caption, [_cells(gain, noun) for gain in ends])]
-
-
-def _cells(gain: Gain, noun: str) -> dict[str, str]:
-    return {
-        noun.title(): gain.client,
-        "Method": gain.run,
-        "Examples": "" if gain.examples is None else f"{gain.examples:,.0f}",
-        **{side.title(): shown(gain.metric, value) for side, value in gain.means.items()},
-        "Gain" if sign(gain.metric) > 0 else "Change": gain.difference.shown(gain.metric),
-        "Verdict": gain.note,
-    }
+        gains = known if len(known) <= 20 else [*known[:10], *known[-10:]]
+    notes = [gain.note for gain in gains]
+    if brief:
+        marks = dict(
+            zip(dict.fromkeys(x for g in gains for x in g.remarks), count(1), strict=False)
+        )
+        notes = [", ".join(str(marks[remark]) for remark in gain.remarks) for gain in gains]
+        caption += "".join(f" ({mark}) {capital(remark)}." for remark, mark in marks.items())
+    rows = [
+        {noun.title(): gain.client, "Examples": f"{gain.examples:,.0f}" if gain.examples else ""}
+        | {side.title(): shown(metric, value) for side, value in gain.means.items()}
+        | {word.title(): gain.difference.shown(metric), "Note" if brief else "Verdict": note}
+        for gain, note in zip(gains, notes, strict=True)
+    ]
+    return Table.of(caption, rows)
 
 
 def _some(names: Sequence[str], noun: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -114,10 +115,10 @@ class Group:
 
     @property
     def choice(self) -> str:
-        points = [spelt(variant.tried) for variant in self.chosen.values()]
-        if len(set(points)) == 1:
-            return points[0]
-        return "; ".join(f"seed {s}: {point}" for s, point in zip(self.chosen, points, strict=True))
+        points = Counter(spelt(variant.tried) for variant in self.chosen.values()).most_common()
+        if len(points) == 1:
+            return points[0][0]
+        return "; ".join(f"{point} ({count} of {len(self.chosen)})" for point, count in points)
 
     def choose(self, together: bool) -> None:
         """For all seeds `together`, or for each by its own validation examples."""

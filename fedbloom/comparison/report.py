@@ -87,7 +87,7 @@ def write(out: Path, asked: Mapping[str, Any], summary: Summary, warn: Warn) -> 
         *(f"{for_markdown(x)}\n" for x in finding),
     ]
     files.write(out / "summary.md", "\n".join(texts))
-    for_paper = [summary.table(brief=True), *choices, *by_site]
+    for_paper = [summary.table(brief=True), *choices, *gains.tables(noun, brief=True)]
     files.write(out / "summary.tex", "\n".join(table.latex() for table in for_paper))
     panels = curves.of_groups(_histories(groups), [summary.side])
     for name in ("compare.png", "compare.pdf"):
@@ -156,8 +156,11 @@ def _histories(groups: Sequence[Group]) -> dict[str, list[Sequence[Row]]]:
 
 
 def _bands(groups: Sequence[Group]) -> str | None:
-    several = len(groups[0].runs) > 1
-    return "A line is the mean over seeds, in a band of one deviation." if several else None
+    if len(groups[0].runs) == 1:
+        return None
+    uneven = any(len({len(r.history) for r in group.sound.values()}) > 1 for group in groups)
+    stopped = " A run that has stopped keeps its last value." * uneven
+    return f"A line is the mean over seeds, in a band of one deviation.{stopped}"
 
 
 def _account(group: Group, private: bool) -> list[str]:

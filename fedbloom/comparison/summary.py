@@ -124,11 +124,11 @@ class Summary:
         if not known:
             one = len(self.groups) > 1 and len(self.groups[0].chosen) == 1
             return ["One seed cannot tell a difference from chance."] * one
-        parts = [
-            f"{listed(names)} {'is' if len(names) == 1 else 'are'} {word}"
-            for verdict, word in ((1, "better"), (-1, "worse"), (0, "not clearly different"))
-            if (names := [name for name, d in known.items() if d.verdict(self.metric) == verdict])
-        ]
+        parts = []
+        for verdict, word in ((1, "better"), (-1, "worse"), (0, "not clearly different")):
+            if names := [name for name, d in known.items() if d.verdict(self.metric) == verdict]:
+                who = listed(names) if len(names) <= 5 else f"{len(names)} runs"
+                parts.append(f"{who} {'are' if names[1:] else 'is'} {word}")
         return [f"Against {self._baseline_name()}: {'; '.join(parts)}."]
 
     def _row(self, group: Group) -> Row:
@@ -150,6 +150,8 @@ class Summary:
             row[column] = (
                 mean([sum(r.get(column) or 0 for r in run.history) for run in runs]) or None
             )
+        if group.first.settings.private:  # the time of a round tells of its cohort
+            row["seconds"] = None
         row |= _summed_up({m: [run.result(side, m) for run in runs] for m in _FURTHER[metric]})
         against, difference = self._differences[group.name]
         row |= difference.columns("difference") | {"against": against}
@@ -189,13 +191,13 @@ class Summary:
 
 
 def _ends(group: Group) -> str:
-    """The settings whose chosen value is the least or the most of three or more."""
+    """The settings whose most chosen value is the least or the most of three or more."""
     names = []
     for name in dict.fromkeys(name for variant in group.grid for name in variant.tried):
         tried = {typed(variant.tried.get(name)) for variant in group.grid}
         if len(tried) > 2 and all(type(value) in (int, float) for value in tried):
-            chosen = {typed(variant.tried[name]) for variant in group.chosen.values()}
-            names += [name] * bool(chosen & {min(tried), max(tried)} - {0})
+            chosen = statistics.mode(typed(v.tried.get(name)) for v in group.chosen.values())
+            names += [name] * (chosen != 0 and chosen in (min(tried), max(tried)))
     return ", ".join(name.rpartition(".")[2] for name in names)
 
 

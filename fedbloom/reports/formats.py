@@ -24,7 +24,8 @@ _LATEX |= {  # pdfLaTeX has them only in mathematics
     ): f"$\\{name}$"
     for name in _GREEK.split()
 }
-_LINE, _PHONE = 88, 46  # characters that fit across a page in small type, and across a phone
+_LINE, _PHONE = 85, 46  # characters that fit across a page in small type, and across a phone
+_PAGE = 40  # lines
 
 
 def capital(text: str) -> str:
@@ -81,26 +82,39 @@ class Table:
         )
 
     def latex(self) -> str:
-        """It needs only booktabs. If it is too wide, its columns of words wrap."""
-        numeric, widths = self._numeric(), self._widths(words=False)
-        words = sum(width for width, number in zip(widths, numeric, strict=True) if not number)
-        scale = max(_LINE - sum(widths) + words, _LINE / 5) / words
+        """It needs only booktabs. Long cells wrap, and a long table goes on in another."""
+        widths, limits = self._widths(words=False), self._limits()
         forms = [
-            "r" if number else "l" if scale >= 1 else f"p{{{width * scale / _LINE:.2f}\\linewidth}}"
-            for width, number in zip(widths, numeric, strict=True)
+            "r" if number else "l" if limit >= width else f"p{{{limit / _LINE:.2f}\\linewidth}}"
+            for width, limit, number in zip(widths, limits, self._numeric(), strict=True)
         ]
+        end = " \\\\\n" if forms[-1] in "lr" else " \\tabularnewline\n"  # \\raggedright takes \\\\
 
         def line(cells: Sequence[str]) -> str:
             pairs = zip(map(for_latex, cells), forms, strict=True)
-            ragged = (f"{{\\raggedright {c}\\strut\\par}}" if f[0] == "p" else c for c, f in pairs)
-            return " & ".join(ragged) + " \\\\\n"
+            return " & ".join("\\raggedright " * (f[0] == "p") + cell for cell, f in pairs) + end
 
-        return (
+        pages, lines = list[str](), _PAGE
+        for row in self.rows:
+            height = max(len(cell) // limit + 1 for cell, limit in zip(row, limits, strict=True))
+            if (lines := lines + height) > _PAGE:
+                pages, lines = [*pages, ""], height
+            pages[-1] += line(row)
+        return "".join(
             "\\begin{table}\n\\centering\\footnotesize\\setlength{\\tabcolsep}{4pt}\n"
-            f"\\caption{{{for_latex(self.caption)}}}\n\\begin{{tabular}}{{@{{}}{''.join(forms)}@{{}}}}\n"
-            f"\\toprule\n{line(self.columns)}\\midrule\n{''.join(map(line, self.rows))}"
-            "\\bottomrule\n\\end{tabular}\n\\end{table}\n"
+            f"\\caption{{{'Continued.' if i else for_latex(self.caption)}}}\n\\smallskip\n"
+            f"\\begin{{tabular}}{{@{{}}{''.join(forms)}@{{}}}}\n\\toprule\n{line(self.columns)}"
+            f"\\midrule\n{body}\\bottomrule\n\\end{{tabular}}\n\\end{{table}}\n"
+            for i, body in enumerate(pages)
         )
+
+    def _limits(self) -> list[int]:
+        """Widths that fit a page: the widest columns of words give way."""
+        limits = self._widths(words=False)
+        words = [i for i, number in enumerate(self._numeric()) if not number]
+        while sum(limits) > _LINE - 2 and limits[i := max(words, key=limits.__getitem__)] > 14:
+            limits[i] -= 1
+        return limits
 
     def _widths(self, words: bool) -> list[int]:
         """In characters, with gaps. A heading may break between `words`."""

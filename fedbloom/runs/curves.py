@@ -141,9 +141,16 @@ def _legend(drawn: Figure, lines: list[Line], width: float) -> tuple[float, floa
 
 def _band(axes: Any, line: Line, offset: float) -> None:
     """Each line has its marks at other rounds, so that one under another still shows."""
-    if not line.runs or not (rounds := sorted(set.intersection(*map(set, line.runs)))):
+    if not line.runs:
         return
-    values, style = np.array([[run[r] for run in line.runs] for r in rounds]), _style(line.index)
+    start = max(map(min, line.runs))
+    rounds = sorted({r for run in line.runs for r in run if r >= start})
+    # A run that has stopped keeps its last value, so the mean stays that of all.
+    columns = [
+        np.take([*x.values()], np.searchsorted([*x], rounds, "right") - 1) for x in line.runs
+    ]
+    values = np.transpose(columns)
+    style = _style(line.index)
     mean, step = values.mean(1), max(1, len(rounds) // 4)
     spread = values.std(1, ddof=1) if len(line.runs) > 1 else None
     if spread is not None:
