@@ -70,7 +70,11 @@ def from_here(path: str) -> str:
 
 def portable(values: Mapping[str, Any]) -> dict[str, Any]:
     """For a page that is handed on."""
-    paths = {k: legible(from_here(v)) for k, v in values.items() if k in _PATHS and type(v) is str}
+    paths: dict[str, Any] = {
+        k: legible(from_here(v)) for k, v in values.items() if k in _PATHS and type(v) is str
+    }
+    lists = {k: v for k, v in values.items() if k in _PATHS and type(v) is list}
+    paths |= {k: [legible(from_here(str(x))) for x in v] for k, v in lists.items()}
     inner = {k: portable(v) for k, v in values.items() if isinstance(v, Mapping)}
     return {**values, **paths, **inner}
 

@@ -67,7 +67,7 @@ class Experiment:
         if not s.private and (workload.scored_sizes(True) > 0).sum() <= s.secure_aggregation:
             raise SettingsError(
                 f"{needs}, and too few clients can spare any: each keeps one to train on, and a "
-                "site tells no score of fewer than min-examples. Raise validation."
+                "site tells no score of fewer than min-examples. Raise validation, or set it to 0."
             )
 
     @cached_property

@@ -445,7 +445,7 @@ class Settings(BaseModel):
 
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> Self:
-        """A run's own. One of release 0.1 held nothing out for its patience, and goes on so."""
+        """A run's or a kit's. In release 0.1 it held nothing out for patience, and goes on so."""
         return cls.parse({"validation": 0, **values} if values.get("patience") else values)
 
     def values(self) -> dict[str, Any]:
@@ -468,12 +468,15 @@ def cohort_size(fraction: float, clients: int) -> int:
     return max(1, int(round(fraction * clients, 6)))
 
 
+def spelt_as_setting(key: str) -> str:
+    return "num-server-rounds" if key == "rounds" else key.replace("_", "-")
+
+
 def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
     """Key `values` by the settings' names as TOML spells them. Paths become text."""
     named = {}
     for key, value in values.items():
-        name = "num-server-rounds" if key == "rounds" else key.replace("_", "-")
-        if name == "compare":
+        if (name := spelt_as_setting(key)) == "compare":
             raise SettingsError("A [compare] table is for `fedbloom compare`.")
         if name not in DEFAULTS:
             raise SettingsError(f"There is no setting {key!r}. {nearest(name, DEFAULTS)}")

@@ -11,10 +11,11 @@ from scipy import stats
 
 from fedbloom import compare, simulate
 from fedbloom.algorithms.fedprox import FedProx
+from fedbloom.comparison.intervals import Difference
 from fedbloom.comparison.outcomes import Outcome, groups_of
 from fedbloom.comparison.plan import Plan
 from fedbloom.comparison.summary import Summary
-from fedbloom.comparison.variants import variants_of
+from fedbloom.comparison.variants import differing, needs, variants_of
 from fedbloom.errors import SettingsError
 from fedbloom.runs import overlay
 from fedbloom.runs.folder import RunFolder
@@ -77,7 +78,7 @@ def test_a_sweep_from_a_file_goes_on_past_a_diverged_run(cli):
         ("--algorithms fedavg scaffold", "with commas"),
         ("--seed 1", "Did you mean '--seeds'"),
         ("--seeds 0,0", "twice"),
-        ("--grid alpha=0.1,1", "no grid can choose it"),
+        ("--grid alpha=0.1,1", "it cannot choose"),
         ("--grid momentum=0,0.9 --sweep momentum=0", "both swept and in a grid"),
         ("--grid momentum=0,0.9 --validation 0", "validation is 0"),
         ("--grid momentum=", "grid.momentum cannot be []"),
@@ -278,5 +279,89 @@ def test_python_takes_objects_and_follows_each_round():
     alone = simulate(algorithm="fedprox", proximal_mu=2, seed=1, **shared)
     assert seen[-1]["test-loss"] == alone.history[-1]["test-loss"]
     assert all(part in found._repr_html_() for part in ("&lt;mine&gt;", "<table>", "<img"))
-    groups = overlay.by_settings([found.folder, alone.folder])
+    groups = overlay.groups_in([found.folder, alone.folder])
     assert sorted(map(len, groups.values())) == [1, 2, 2]
+
+
+class Weighted(Bowls):
+    def __init__(self, centre):
+        super().__init__([(1, centre)], [1])
+
+    def test_data(self):
+        return self.train_data(0)
+
+    def metrics(self, output, target):
+        return {"dice": output.mean(), "client": 1.0, "run": 2.0}
+
+
+def test_an_objects_arguments_make_other_runs_and_no_file_claims_to_repeat_them(cli):
+    shared = {"num_clients": 1, "rounds": 1, "local_epochs": 1, "learning_rate": 0.5}
+    first, second, again = (
+        compare(algorithms=["fedavg"], seeds=[0], task=Weighted(centre), **shared)
+        for centre in (2, 6, 2)
+    )
+    assert [found.table[0]["dice"] for found in (first, second, again)] == [1, 3, 1]  # half way
+    assert first.table[0]["folders"] == again.table[0]["folders"] != second.table[0]["folders"]
+    assert "Dice" in (first.folder / "summary.tex").read_text()
+    assert "Repeat that call" in (first.folder / "report.html").read_text()
+    assert "Repeat the call in Python" in cli("compare", first.folder / "summary.toml")[2]
+
+
+def test_a_tasks_metric_takes_no_column_of_the_clients_table():
+    task = Weighted(2)
+    task.counts = [5]
+    found = compare(algorithms=["fedavg"], seeds=[0], task=task, num_clients=1, fraction_evaluate=1)
+    (row,) = found.per_client
+    assert (row["client"], row["own-client"], found.table[0]["run"]) == ("0", 1, "fedavg")
+
+
+def test_alone_each_site_trains_in_every_round_and_every_site_is_scored():
+    base = {"fraction-train": 0.2, "stragglers": 0.5, "fraction-evaluate": 0.5}
+    local, fedavg = found = made(base, algorithms=["local", "fedavg"])
+    assert (local.settings.fraction_train, local.settings.stragglers) == (1, 0)
+    assert fedavg.settings.fraction_train == 0.2
+    assert needs(found, base) == {"fraction-evaluate": 1}
+
+
+def test_a_best_round_is_held_against_best_rounds():
+    runs = [[run(0.6, 0.3, validation=[1, 0], patient=patient)] for patient in (False, True)]
+    assert summed_up(runs, algorithms=["fedavg", "fednova"]).rows[1]["difference"] == 0
+
+
+def test_a_grid_stays_in_one_row_though_only_part_of_it_uses_a_swept_value():
+    grid, sweep = {"aggregation": ["mean", "median"]}, {"tolerate": [1, 2]}
+    groups = [variant.group for variant in made(algorithms=["fedavg"], grid=grid, sweep=sweep)]
+    assert groups == [f"fedavg tolerate={f}" for f in (1, 1, 2, 2)]
+
+
+def test_a_private_run_that_validates_on_the_test_set_is_not_paired_with_a_plain_one():
+    private = {"algorithm": "fedavg", "dp-clip-norm": 1, "dp-epsilon": 1}
+    found = made({"validation": 0.2}, algorithms={"fedavg": {}, "private": private})
+    assert differing(found) == ["differential privacy"]
+
+
+def test_equal_gaps_of_one_example_are_no_clear_gain():
+    ours, theirs = dict.fromkeys(range(3), 0.55), dict.fromkeys(range(3), 0.5)
+    assert Difference.of(ours, theirs, 1 / 20).verdict("accuracy") == 0
+    assert Difference.of(ours, theirs, 1 / 200).verdict("accuracy") == 1
+
+
+def test_options_override_all_of_a_file_whose_paths_start_at_it(cli):
+    Path("sub").mkdir()
+    x = np.random.default_rng(0).normal(size=80).round(3)
+    for path, count in (("a.csv", 40), ("sub/a.csv", 80)):
+        table(path, x=x[:count], label=(x[:count] > 0).astype(int))
+    Path("sub/c.toml").write_text(
+        '[compare]\nseeds = [0]\nsweep.dataset = ["a.csv"]\ngrid.learning_rate = [1, 2]\n'
+        "[compare.algorithms.fedavg]\nrounds = 9\n[compare.algorithms.scaffold]\n"
+    )
+    options = ["--algorithms", "fedavg", "--learning-rate", 0.5, *SMALL, "--out", "c"]
+    assert "Read 80 rows" in cli("compare", "sub/c.toml", *options)[1]
+    (folder,) = RunFolder(Path("c")).inner_runs()
+    settings = RunFolder(folder).settings()
+    assert (settings.learning_rate, settings.num_server_rounds) == (0.5, 2)
+    assert "Read 80 rows" in cli("compare", "c/summary.toml")[1]
+
+    options[1] = "local,fedavg"  # which needs other examples held out than the stored run has
+    assert "nothing was run" in cli("compare", "sub/c.toml", *options)[2]
+    assert RunFolder(Path("c")).inner_runs() == [folder]

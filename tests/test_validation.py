@@ -1,5 +1,6 @@
 """Choices go by validation examples, which are neither trained nor reported on."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -137,3 +138,18 @@ def test_a_servers_patience_does_not_open_a_sites_examples(init):
     init(sites=hospitals())
     with pytest.raises(DataError, match=r"validation is 0\.2 where the plan has 0"):
         deploy(patience=2)
+
+
+def test_a_server_cannot_do_without_the_plans_validation(init):
+    """The sums of the two runs would differ by those of the validation examples."""
+    init("--patience", 2, sites=hospitals())
+    with pytest.raises(DataError, match=r"validation is 0\.0 where the plan has 0\.2"):
+        deploy(validation=0)
+
+
+def test_a_released_kit_holds_nothing_out_for_its_patience(init):
+    init("--patience", 2)
+    for path in Path("kit").glob("*/config.toml"):
+        path.write_text(re.sub(r"validation = .*\n", "", path.read_text()))
+    deploy()
+    assert "validate" not in {line["kind"] for line in sent("north")}

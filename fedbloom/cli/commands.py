@@ -92,24 +92,27 @@ def _add_for_results(commands: options.Commands) -> None:
 
 
 def _compare(args: argparse.Namespace) -> None:
-    from fedbloom.comparison.plan import Plan, anchored_entries, flat, picked
+    from fedbloom.comparison.plan import OPTIONS, Plan, flat, overridden, with_paths
 
     if args.config and not args.config.suffix and not args.config.exists():
         raise SettingsError(f"{args.config} is no config file. Join a list with commas: A,B.")
     file = read_toml(args.config) if args.config else {}
     if not isinstance(asked := file.pop("compare", {}), dict):
         raise SettingsError(f"In {args.config}, compare must be a table: [compare].")
-    if args.config:
-        asked = anchored_entries(asked, args.config.absolute().parent)
-    if args.algorithms is not None:
-        asked["algorithms"] = picked(options.items(args.algorithms), asked.get("algorithms"))
-    if args.seeds is not None:
-        asked["seeds"] = options.items(args.seeds)
+    varied = {}
     for kind in ("sweep", "grid"):
         pairs = (text.partition("=") for text in getattr(args, kind) or ())
-        if given := {name: options.items(values) for name, _, values in pairs}:
-            asked[kind] = flat(asked.get(kind, {})) | flat(given)
-    plan = Plan.parse(asked | ({"target": args.target} if args.target else {}))
+        varied[kind] = flat({name: options.items(values) for name, _, values in pairs})
+    names = None if args.algorithms is None else options.items(args.algorithms)
+    given = {*vars(args).keys() & DEFAULTS.keys(), *varied["sweep"], *varied["grid"]}
+    asked = overridden(asked, names, given - {OPTIONS})
+    for kind, values in varied.items():
+        if values:
+            values = with_paths(values, Path.cwd()) if args.config else values
+            asked[kind] = flat(asked.get(kind, {})) | values
+    if args.seeds is not None:
+        asked["seeds"] = options.items(args.seeds)
+    plan = Plan.parse(asked | ({"target": args.target} if args.target else {}), args.config)
     base = options.given(args, file)
 
     from fedbloom.comparison import runner
@@ -125,7 +128,7 @@ def _plot(args: argparse.Namespace) -> None:
 
     if args.out.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise SettingsError(f"--out must end in .png, .pdf or .svg, not {args.out.name!r}.")
-    groups = overlay.by_settings(args.folders)
+    groups = overlay.groups_in(args.folders)
     curves.save(args.out, curves.of_groups(groups, ["test", "client"]), print)
     print(args.out.absolute())
 

@@ -46,7 +46,7 @@ class Gain:
 class Gains:
     def __init__(self, groups: Sequence[Group], lead: str, silent: Sequence[str]) -> None:
         """`silent` are clients that in some run held out too few examples to tell their scores."""
-        alone = [group for group in groups if _is_alone(group)]
+        alone = [group for group in groups if group.first.alone]
         pooled = [group for group in groups if group.first.settings.algorithm == "pooled"]
         self.lead, self._silent, self.all = lead, silent, list[Gain]()
         self._asked = False
@@ -55,7 +55,7 @@ class Gains:
             lone, whole = (
                 next((g for g in kind if g.meets(group)), None) for kind in (alone, pooled)
             )
-            if lone:
+            if lone and lone.sound and group.sound:
                 self._asked = True
                 sides = {"alone": lone, "federated": group, "pooled": whole}
                 self.all += self._of(group, {name: _by_client(g) for name, g in sides.items()})
@@ -112,7 +112,8 @@ class Gains:
         seeds = [s for s, x in federated.items() if x is not None and alone.get(s) is not None]
         means = {side: mean([found.get(s) for s in seeds]) for side, found in scores.items()}
         rows, total = own["federated"].values(), len(group.runs)
-        difference, remarks = Difference.of(federated, alone), []
+        step = max((1 / row["examples"] for row in rows), default=0) * (metric == "accuracy")
+        difference, remarks = Difference.of(federated, alone, step), []
         if seeds and not difference.verdict(metric):
             remarks.append(
                 "the interval includes zero" if seeds[1:] else "one seed has no interval"
@@ -161,8 +162,9 @@ def _table(gains: list[Gain], noun: str, brief: bool) -> Table:
     metric = gains[0].metric
     word, unit = "gain" if sign(metric) > 0 else "change", " in points" * (metric == "accuracy")
     caption = (
-        f"{gains[0].run}: {title(metric)} on each {noun}'s held-out examples, as the mean over "
-        f"seeds. The {word} is federated minus alone{unit}, with its 95% interval over seeds."
+        f"{gains[0].run}: {title(metric)} on each {noun}'s held-out examples after the last round, "
+        f"as the mean over seeds. The {word} is federated minus alone{unit}, with its 95% "
+        "interval over seeds."
     )
     if len(gains) > _MOST_ROWS:
         caption += f" These are the worst and the best of {len(gains):,}."
@@ -189,14 +191,6 @@ def _some(names: Sequence[str], noun: str) -> str:
     if noun == "site" and len(names) <= 4:
         return listed(names)
     return f"{len(names):,} {noun}{'s' * (len(names) > 1)}"
-
-
-def _is_alone(group: Group) -> bool:
-    settings = group.first.settings
-    return settings.algorithm == "local" or (settings.algorithm, settings.personal) == (
-        "fedavg",
-        "all",
-    )
 
 
 def _by_client(group: Group | None) -> dict[str, BySeed]:

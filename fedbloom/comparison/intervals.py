@@ -18,14 +18,21 @@ class Difference(NamedTuple):
     high: float | None = None
 
     @classmethod
-    def of(cls, ours: Mapping[int, float | None], theirs: Mapping[int, float | None]) -> Self:
-        """Over the seeds in which both were measured."""
+    def of(
+        cls, ours: Mapping[int, float | None], theirs: Mapping[int, float | None], step: float = 0
+    ) -> Self:
+        """Over the seeds in which both were measured.
+
+        A score of few examples moves in such steps. Equal gaps then do not mean an exact one.
+        """
         pairs = ((value, theirs.get(seed)) for seed, value in ours.items())
         gaps = [a - b for a, b in pairs if a is not None and b is not None and math.isfinite(a - b)]
         if len(gaps) < 2:
             return cls(*gaps)
         middle, error = statistics.fmean(gaps), statistics.stdev(gaps) / math.sqrt(len(gaps))
         reach = float(stdtrit(len(gaps) - 1, 0.975)) * error
+        if reach < _ROUNDING < abs(middle):
+            reach = step
         return cls(0.0 if abs(middle) < _ROUNDING else middle, middle - reach, middle + reach)
 
     def verdict(self, metric: str) -> int:

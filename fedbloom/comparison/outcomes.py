@@ -77,6 +77,11 @@ class Outcome:
         """Of the model that the run stands by."""
         return (self.best if self.patient and self.validated else self.final)(side, metric)
 
+    @property
+    def scored(self) -> list[str]:
+        """The clients of its last evaluation."""
+        return [row["client"] for row in self.by_client]
+
     def overfits(self) -> bool:
         """Whether its loss on held-out examples ends well above its lowest."""
         losses = [*self.curve("client", "loss").values()]
@@ -115,7 +120,7 @@ class Group:
 
     @property
     def choice(self) -> str:
-        points = Counter(spelt(variant.tried) for variant in self.chosen.values()).most_common()
+        points = Counter(spelt(self.chosen[seed].tried) for seed in self.sound).most_common()
         if len(points) == 1:
             return points[0][0]
         return "; ".join(f"{point} ({count} of {len(self.chosen)})" for point, count in points)
@@ -152,13 +157,16 @@ class Group:
 
 def groups_of(outcomes: Mapping[tuple[Variant, int], Outcome], side: str) -> list[Group]:
     """Where each seed has its own split, one seed's validation examples are another's reported
-    ones. Seeds therefore choose together only if they have the same test set.
+    ones. Seeds therefore choose together only if they report on nothing but one test set.
     """
     groups: dict[str, Group] = {}
-    for (variant, seed), outcome in outcomes.items():
-        groups.setdefault(variant.group, Group()).grid.setdefault(variant, {})[seed] = outcome
+    patient = any(run.patient for run in outcomes.values())  # a best round meets only best rounds
+    for (variant, seed), run in outcomes.items():
+        runs = groups.setdefault(variant.group, Group()).grid.setdefault(variant, {})
+        runs[seed] = replace(run, patient=patient)
     for group in groups.values():
-        group.choose(side == "test" and len({run.test_checksum for run in group.everything}) == 1)
+        at_clients = side == "client" or group.first.settings.fraction_evaluate
+        group.choose(not at_clients and len({run.test_checksum for run in group.everything}) == 1)
     return [*groups.values()]
 
 

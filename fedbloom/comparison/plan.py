@@ -1,6 +1,6 @@
 """What a comparison is asked to be: the [compare] table of a file, or the same as options."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -17,7 +17,7 @@ from pydantic import (
 from fedbloom.algorithms import ALGORITHMS
 from fedbloom.config import anchored
 from fedbloom.errors import SettingsError, nearest
-from fedbloom.settings import by_name, name_of
+from fedbloom.settings import by_name, name_of, spelt_as_setting
 
 OPTIONS = "algorithm-options"  # one of them is swept as algorithm-options.NAME
 # Runs that differ in one of these are scored on other examples.
@@ -59,15 +59,6 @@ class _Varying(BaseModel):
     sweep: Varied = {}  # each value is a row of the table
     grid: Varied = {}  # only the value that validates best is
 
-    @field_validator("grid")
-    @classmethod
-    def _on_the_same_examples(cls, grid: Varied) -> Varied:
-        if odd := [name for name in grid if name in SPLITTING]:
-            raise SettingsError(
-                f"{odd[0]} decides which examples are scored, so no grid can choose it. Sweep it."
-            )
-        return grid
-
     @model_validator(mode="after")
     def _one_or_the_other(self) -> Self:
         if both := self.sweep.keys() & self.grid.keys():
@@ -101,6 +92,7 @@ class Plan(_Varying):
     algorithms: dict[str, Entry] = Field(_USUAL, min_length=1)
     seeds: list[int] = Field([0, 1, 2], min_length=1)
     target: float | None = Field(None, gt=0, le=1)
+    paths_from: Path = Field(default_factory=Path.cwd)  # its file's folder
 
     @field_validator("algorithms", mode="before")
     @classmethod
@@ -122,12 +114,14 @@ class Plan(_Varying):
         return seeds
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        if odd := [name for name in values if name not in cls.model_fields]:
-            hint = f"Settings go above it. {nearest(odd[0], cls.model_fields)}"
+    def parse(cls, values: Mapping[str, Any], file: Path | None = None) -> Self:
+        known = [name for name in cls.model_fields if name != "paths_from"]
+        if odd := [name for name in values if name not in known]:
+            hint = f"Settings go above it. {nearest(odd[0], known)}"
             raise SettingsError(f"[compare] has no {odd[0]!r}. {hint}")
         try:
-            return cls.model_validate(values)
+            folder = file.absolute().parent if file else Path.cwd()
+            return cls.model_validate({**values, "paths_from": folder})
         except ValidationError as error:
             fault = error.errors()[0]
         if isinstance(cause := fault.get("ctx", {}).get("error"), SettingsError):
@@ -136,28 +130,42 @@ class Plan(_Varying):
         raise SettingsError(f"{name} cannot be {fault['input']!r}. {fault['msg']}.")
 
     def as_table(self) -> dict[str, Any]:
-        """As a file has it. Objects are still objects."""
+        """As a file anywhere would have it. Objects are still objects."""
+
+        def varied(part: _Varying) -> dict[str, Any]:
+            given = {"sweep": part.sweep, "grid": part.grid}
+            return {kind: with_paths(each, self.paths_from) for kind, each in given.items() if each}
+
         entries = {
-            label: {"algorithm": entry.algorithm, **entry.settings}
-            | entry.model_dump(include={"sweep", "grid"}, exclude_defaults=True)
-            for label, entry in self.algorithms.items()
+            label: {"algorithm": e.algorithm, **anchored(e.settings, self.paths_from), **varied(e)}
+            for label, e in self.algorithms.items()
         }
         plain = all(entry == {"algorithm": label} for label, entry in entries.items())
-        rest = self.model_dump(exclude={"algorithms", "seeds"}, exclude_defaults=True)
-        return {"algorithms": [*entries] if plain else entries, "seeds": self.seeds, **rest}
+        table = {"algorithms": [*entries] if plain else entries, "seeds": self.seeds}
+        return table | varied(self) | ({"target": self.target} if self.target else {})
 
 
-def picked(names: list[str], labelled: Any) -> Any:
-    """Those that the command line names, each as the file has it."""
-    if not isinstance(labelled, Mapping) or len(set(names)) < len(names):
-        return names
-    return {name: labelled.get(name, {}) for name in names}
+def with_paths(varied: Mapping[str, list[Any]], base: Path) -> dict[str, list[Any]]:
+    """With the paths among its values made absolute."""
+    return {
+        name: [anchored({name: x}, base)[name] for x in values] if "." not in name else values
+        for name, values in varied.items()
+    }
 
 
-def anchored_entries(table: dict[str, Any], base: Path) -> dict[str, Any]:
-    """The paths under a file's labels start at that file, as its others do."""
-    if not isinstance(labelled := table.get("algorithms"), dict):
-        return table
-    for entry in (entry for entry in labelled.values() if isinstance(entry, dict)):
-        entry |= anchored({k: entry.pop(k) for k in [*entry] if k not in ("sweep", "grid")}, base)
-    return table
+def overridden(
+    table: dict[str, Any], names: list[str] | None, given: Collection[str]
+) -> dict[str, Any]:
+    """A file's table, with the algorithms that options have named and without what they set."""
+
+    def without(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        kept = {k: v for k, v in part.items() if spelt_as_setting(k) not in given}
+        return kept | {kind: without(kept[kind]) for kind in ("sweep", "grid") if kind in kept}
+
+    table, labelled = dict(without(table)), table.get("algorithms")
+    if isinstance(labelled, dict) and len(set(names or ())) == len(names or ()):
+        picked = labelled if names is None else names
+        return table | {"algorithms": {name: without(labelled.get(name, {})) for name in picked}}
+    return table if names is None else table | {"algorithms": names}

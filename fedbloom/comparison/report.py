@@ -14,6 +14,7 @@ from fedbloom.comparison.outcomes import Group, Outcome, mean
 from fedbloom.comparison.summary import Summary
 from fedbloom.config import portable
 from fedbloom.errors import legible, printable
+from fedbloom.references import AN_OBJECT
 from fedbloom.reports import page, run
 from fedbloom.reports.formats import Table, capital, for_markdown
 from fedbloom.runs import curves
@@ -63,6 +64,11 @@ def write(out: Path, asked: Mapping[str, Any], summary: Summary, warn: Warn) -> 
     finding = gains.finding(noun) + summary.finding()
     if gains.all and any(outcome.dealt for outcome in runs):
         finding.append("Each seed deals the examples anew, so a client is not the same in each.")
+    if any(group.first.settings.private for group in groups):
+        count = sum(len(g.everything) for g in groups if g.first.settings.private)
+        finding += [
+            f"Epsilon is that of one run. {count} ran on this data, each spending its own."
+        ] * (count > 1)
     per_client = [
         {"algorithm": group.name, "seed": seed, **row}
         for group in groups
@@ -107,7 +113,7 @@ def write(out: Path, asked: Mapping[str, Any], summary: Summary, warn: Warn) -> 
     report.section("By class", by_class)
     private = any(group.first.settings.private for group in groups)
     report.section("How the data was read", *_account(groups[0], private))
-    report.repeating(["compare", out / "summary.toml"], portable(asked))
+    report.repeating(["compare", out / "summary.toml"], portable(asked), AN_OBJECT in described)
     report.write(out)
     return Comparison(
         summary.rows,
@@ -187,7 +193,10 @@ def _across(
     means = {
         name: {group: mean(values) for group, values in own.items()} for name, own in found.items()
     }
-    names, caption = [*means], f"{capital(title(metric))} by {noun}, as the mean over seeds."
+    names, caption = (
+        [*means],
+        f"{capital(title(metric))} by {noun} after the last round, as the mean over seeds.",
+    )
     if len(names) > _MOST_COLUMNS:
         caption += f" These are the {_MOST_COLUMNS} hardest of {len(names):,}."
         names.sort(key=lambda name: sign(metric) * (mean([*means[name].values()]) or 0))

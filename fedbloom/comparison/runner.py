@@ -1,29 +1,30 @@
 """`compare`: runs what a comparison still lacks, and has it summed up."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedbloom import simulation
-from fedbloom.comparison import report
+from fedbloom.comparison import naming, report
 from fedbloom.comparison.outcomes import Outcome, groups_of
 from fedbloom.comparison.plan import Plan
 from fedbloom.comparison.summary import Summary
-from fedbloom.comparison.variants import Variant, default_folder, needs, typed, variants_of
+from fedbloom.comparison.variants import Variant, needs, typed, variants_of
 from fedbloom.config import anchored
 from fedbloom.engines.pool import Pool
 from fedbloom.errors import DivergedError, RunFolderError, SettingsError, listed
 from fedbloom.experiment import Experiment
 from fedbloom.isolation import isolated
+from fedbloom.references import AN_OBJECT, is_instance
 from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Event, Listener, OnRound, following
 from fedbloom.settings import CODE, DEFAULTS, name_of
 
 _REASONS = {
-    "fraction-evaluate": "Some runs have personal models, so all are scored at the clients.",
+    "fraction-evaluate": "Some runs have personal models, so all are scored at every client.",
     "validation": "Some runs choose by validation examples, so all hold those out.",
 }
 
@@ -76,18 +77,15 @@ def run(
 ) -> report.Comparison:
     if base.get("resume"):
         raise SettingsError("A comparison goes on when it is repeated, so leave resume out.")
-    needed = needs(variants_of(plan, base), base)
-    out = Path(base.get("out") or default_folder({**base, **needed}))
+    needed = needs(variants := variants_of(plan, base), base)
+    # New runs hold out what stored ones did, and release 0.1 held out nothing for its patience.
+    kept = {"validation": 0} if _chose_on_the_test_set(variants, base, plan.seeds) else {}
+    out = _folder({**base, **({} if kept else needed)})
+    needed, base = {k: v for k, v in needed.items() if k not in kept}, {**base, **kept}
     if (out / "config.toml").exists():
         raise RunFolderError(f"{out} is a single run's folder. Choose another `out`.")
-
-    def begun(variant: Variant) -> bool:
-        return any((out / variant.folder(seed) / "config.toml").exists() for seed in plan.seeds)
-
-    variants = variants_of(plan, {**base, **needed}, begun)
-    if kept := _stored_split(out, variants, plan.seeds):
-        variants = variants_of(plan, {**base, **needed, **kept}, begun)
-    _check(variants, begun, plan.seeds[0])
+    variants = variants_of(plan, {**base, **needed}, lambda v: bool(_begun(out, v, plan.seeds)))
+    _check(variants, out, plan.seeds)
     for name in needed:
         listener({"note": _REASONS[name]})
     used = {name for variant in variants for name in (*variant.swept, *variant.tried)}
@@ -108,39 +106,67 @@ def run(
     return comparison
 
 
-def _stored_split(out: Path, variants: list[Variant], seeds: list[int]) -> dict[str, Any]:
-    """New runs hold out what the stored ones did."""
-    waiting = (v for v in variants if v.settings.patience and v.settings.validation == "auto")
-    for folder in (out / variant.folder(seed) for variant in waiting for seed in seeds):
-        with suppress(RunFolderError):
-            return {"validation": RunFolder(folder).settings().validation}
-    return {}
+def _folder(base: Mapping[str, Any]) -> Path:
+    return Path(base.get("out") or naming.default_folder(base))
 
 
-def _check(variants: list[Variant], begun: Callable[[Variant], bool], seed: int) -> None:
-    """Try each that is new, so that a fault in the last does not show hours later."""
+def _begun(out: Path, variant: Variant, seeds: list[int]) -> list[int]:
+    return [seed for seed in seeds if (out / variant.folder(seed) / "config.toml").exists()]
+
+
+def _chose_on_the_test_set(
+    variants: list[Variant], base: Mapping[str, Any], seeds: list[int]
+) -> bool:
+    out = _folder(base)
+    if "validation" in base or any(variant.tried for variant in variants):
+        return False
+    stored = (RunFolder(out / v.folder(s)) for v in variants for s in _begun(out, v, seeds))
+    return any(s.patience and not s.validation_share for s in map(RunFolder.settings, stored))
+
+
+def _check(variants: list[Variant], out: Path, seeds: list[int]) -> None:
+    """Try a run of each, so that a fault in the last does not show hours later."""
     for variant in variants:
         try:
             if variant.tried and not variant.settings.validation_share:
                 raise SettingsError("A grid is chosen on validation examples, but validation is 0.")
-            if not begun(variant):
-                with isolated():
-                    Experiment.tried(variant.settings.replace(seed=seed))
+            if begun := _begun(out, variant, seeds):
+                with _opened(variant, begun[0], RunFolder(out / variant.folder(begun[0]))):
+                    continue
+            with isolated():
+                Experiment.tried(variant.settings.replace(seed=seeds[0]))
         except SettingsError as error:
             error.add_note(f"This stops {variant.name}, so nothing was run.")
             raise
 
 
+@contextmanager
+def _opened(variant: Variant, seed: int, folder: RunFolder) -> Iterator[Experiment]:
+    """This also checks a finished run's settings, data and code."""
+    begun = (folder.path / "config.toml").exists()
+    values = variant.values(seed) | {"resume" if begun else "out": str(folder.path)}
+    try:
+        with simulation.opened(values) as (_, experiment):
+            yield experiment
+    except SettingsError as error:
+        if begun:
+            error.add_note(
+                f"{folder.path} is from a comparison with other settings, or whose algorithms or "
+                "grids needed other examples held out. Choose another `out`."
+            )
+        raise
+
+
 def _as_toml(value: Any, name: str = "") -> Any:
-    """An object by its name, and a number from the command line as one."""
+    """A number from the command line as one. No file can make an object again, so none may try."""
     if name in CODE and not isinstance(value, str | list | dict):
-        return name_of(value)
+        return f"{AN_OBJECT if is_instance(value) else ''}{name_of(value)}"
     if isinstance(value, Mapping):
         return {key: _as_toml(item, key) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [*map(_as_toml, value)]
+        return [_as_toml(item, name) for item in value]
     value = value.item() if hasattr(value, "item") else value  # NumPy's
-    return typed(value) if DEFAULTS.get(name, "") != "" else value
+    return typed(value) if "." in name or DEFAULTS.get(name, "") != "" else value
 
 
 def _outcomes(
@@ -180,21 +206,14 @@ def _reported(
 
 
 def _outcome(call: _Call, folder: RunFolder, listener: Listener) -> Outcome:
-    begun = (folder.path / "config.toml").exists()
-    values = call.variant.values(call.seed) | {"resume" if begun else "out": str(folder.path)}
     try:
-        # This also checks a finished run's settings, data and code.
-        with simulation.opened(values) as (_, experiment):
+        with _opened(call.variant, call.seed, folder) as experiment:
             known, ended = Outcome.before(experiment.workload), folder.summary()
-            rounds = values["num-server-rounds"]
+            rounds = call.variant.settings.num_server_rounds
             if ended and (ended["status"] != "finished" or ended["rounds"] == rounds):
                 listener({"note": f"Already {ended['status']}."})
             else:
                 call.engine.run(folder, experiment, listener)
     except DivergedError as error:
         listener({"summary": str(error)})
-    except SettingsError as error:
-        if begun:
-            error.add_note(f"{folder.path} is from another comparison. Choose another `out`.")
-        raise
     return known.after(folder)

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 
 from fedbloom.comparison.intervals import Difference
 from fedbloom.comparison.outcomes import Group, lead_of, mean
-from fedbloom.comparison.variants import spelt, typed
+from fedbloom.comparison.variants import differing, spelt, typed
 from fedbloom.errors import listed
 from fedbloom.reports.formats import Table, capital
 from fedbloom.runs.folder import Row, title
-from fedbloom.runs.scores import shown, sign
+from fedbloom.runs.scores import metrics_in, shown, sign
 
 _FURTHER = {"accuracy": ("macro-f1", "auroc"), "rmse": ("mae", "r2"), "loss": ()}
-PLACES = {"test": "the test set", "client": "the examples that the clients hold out"}
+_NO_METRICS = {"loss", "run", "seeds", "diverged", "target", "bytes", "seconds", "epsilon"}
+_NO_METRICS |= {"against", "difference", "chosen", "folders"}  # they would take columns of ours
+PLACES = {"test": "the test set", "client": "all clients' held-out examples together"}
 
 
 class Summary:
@@ -23,6 +25,12 @@ class Summary:
         self.groups, self.side = groups, side
         self._runs = runs = [run for group in groups for run in group.sound.values()]
         self.metric = lead_of(runs, side)
+        found = (m for run in runs for m in metrics_in(run.history[-1], side))
+        self._own = [
+            *dict.fromkeys(
+                m for m in found if m not in (*_NO_METRICS, self.metric, *_FURTHER[self.metric])
+            )
+        ]
         self._patient = any(run.patient and run.validated for run in runs)
         peaks = [max(run.curve(side, "accuracy").values()) for run in runs if run.learnt(side)]
         if target is None and peaks:  # the highest that all of those reached
@@ -38,6 +46,11 @@ class Summary:
         said = [f"Runs of {listed(lost)} diverged, and are left out of the means."] if lost else []
         if not means:
             return said or ["No examples were held out, so there is no score to compare."]
+        if odd := differing([group.first for group in self.groups]):
+            unlike = (
+                f"The rows differ in {listed(odd)}, so only those that agree there are compared."
+            )
+            return [unlike, *self._against_the_first(), *said]
         signed = {name: sign(self.metric) * value for name, value in means.items()}
         top = [name for name, value in signed.items() if value >= max(signed.values()) - 1e-12]
         score = shown(self.metric, *_spread(results[top[0]]) if len(top) == 1 else [means[top[0]]])
@@ -59,7 +72,11 @@ class Summary:
             caption += f" The difference is {unit}from {self._baseline_name()}, paired by seed"
             caption += ", with its 95% interval." if seeds > 1 else "."
         if self._patient:
-            caption += " Under patience it is that of the best round, as are the further scores."
+            caption += " Under patience, all but the final score are those of the best round."
+        if not brief and any(
+            g.first.personal and r.get("auroc") for g, r in zip(self.groups, self.rows, strict=True)
+        ):
+            caption += " AUROC ranks the answers of different clients' own models together."
         if self._patient or not brief:
             caption += (
                 " The best round is chosen on validation examples."
@@ -69,7 +86,7 @@ class Summary:
         return Table.of(caption, [self._cells(row, brief) for row in self.rows])
 
     def choices(self) -> Table | None:
-        if not (tuned := [group for group in self.groups if len(group.grid) > 1]):
+        if not (tuned := [group for group in self.groups if len(group.grid) > 1 and group.sound]):
             return None
         caption = "Chosen on validation examples, which are neither trained nor reported on."
         if any(len({*group.chosen.values()}) > 1 for group in tuned):
@@ -111,7 +128,10 @@ class Summary:
             firsts = [other for other in firsts if other.meets(group)]
         if not firsts or firsts[0] is group:
             return None, Difference()
-        return firsts[0].name, Difference.of(self._results(group), self._results(firsts[0]))
+        other, ours = firsts[0], self._results(group)
+        if self.side == "client":  # another last round may have drawn other clients
+            ours = {s: x for s, x in ours.items() if group.runs[s].scored == other.runs[s].scored}
+        return other.name, Difference.of(ours, self._results(other))
 
     def _baseline_name(self) -> str:
         names = [*dict.fromkeys(name for name, _ in self._differences.values() if name)]
@@ -133,6 +153,7 @@ class Summary:
 
     def _row(self, group: Group) -> Row:
         runs, side, metric = [*group.sound.values()], self.side, self.metric
+        further = [*_FURTHER[metric], *self._own]
         row: Row = {"run": group.name, "seeds": len(group.runs)}
         row["diverged"] = len(group.runs) - len(runs)
         row |= _summed_up(
@@ -152,11 +173,12 @@ class Summary:
             )
         if group.first.settings.private:  # the time of a round tells of its cohort
             row["seconds"] = None
-        row |= _summed_up({m: [run.result(side, m) for run in runs] for m in _FURTHER[metric]})
+        row |= _summed_up({m: [run.result(side, m) for run in runs] for m in further})
         against, difference = self._differences[group.name]
         row |= difference.columns("difference") | {"against": against}
         spent = [run.history[-1]["epsilon"] for run in runs if "epsilon" in run.history[-1]]
         more = {"epsilon": max(spent, default=None), "chosen": group.choice or None}
+        more["folders"] = " ".join(variant.folder(seed) for seed, variant in group.chosen.items())
         return row | more | {"scored-on": "test" if side == "test" else "clients"}
 
     def _cells(self, row: Row, brief: bool) -> dict[str, str]:
@@ -175,9 +197,11 @@ class Summary:
                 f"best-{metric}", metric
             )
         cells["Difference"] = self._differences[row["run"]][1].shown(metric)
-        further = [] if brief and self._patient else _FURTHER[metric][-1 if brief else 0 :]
+        further = [*_FURTHER[metric], *self._own]
+        if brief:
+            further = self._own[:2] or ([] if self._patient else further[-1:])
         cells |= {capital(title(m)): spread(m, m) for m in further}
-        if self.target:
+        if self.target and (lost or row[f"final-{metric}"] is not None):
             some = f" ({row['reached-target']} of {row['seeds']})" * (
                 row["reached-target"] < row["seeds"]
             )

@@ -1,17 +1,17 @@
 """Which runs a plan is made of: each variant of each algorithm, with each seed."""
 
-import hashlib
 import itertools
 import math
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedbloom import choice
+from fedbloom.comparison import naming
 from fedbloom.comparison.plan import OPTIONS, SPLITTING, Entry, Plan
 from fedbloom.config import anchored
 from fedbloom.errors import SettingsError
@@ -20,7 +20,6 @@ from fedbloom.method import Method, method_for
 from fedbloom.settings import DEFAULTS, VALIDATION, Settings
 
 MOST_RUNS = 10_000
-_LONGEST_NAME = 225  # bytes: a folder's may have 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +41,19 @@ class Variant:
         return " ".join(filter(None, [self.group, spelt(self.tried)]))
 
     @property
-    def split(self) -> list[Any]:
+    def split(self) -> dict[str, Any]:
         """Where this is equal, a seed scores the same examples."""
-        values, unread = self.settings.values(), self.settings.unread()
-        return [values[name] for name in SPLITTING if name not in unread]
+        s = self.settings
+        values = s.values() | {"validation": s.validation_share} | dict.fromkeys(s.unread())
+        private = s.private and s.validation_share > 0  # then the test set gives up a part
+        return {name: values[name] for name in SPLITTING} | {"differential privacy": private}
+
+    @property
+    def alone(self) -> bool:
+        return self.settings.algorithm == "local"
 
     def folder(self, seed: int) -> str:
-        return f"{self.stem}_seed={seed}"
+        return f"{self.stem}seed={seed}"
 
     def values(self, seed: int) -> dict[str, Any]:
         return self.settings.values() | {"seed": seed, **self.settings.objects}
@@ -58,6 +63,12 @@ def spelt(point: Mapping[str, Any]) -> str:
     """An option goes by its short name, unless a setting has that."""
     names = (name if _option(name) in DEFAULTS else _option(name) for name in point)
     return " ".join(f"{name}={value}" for name, value in zip(names, point.values(), strict=True))
+
+
+def differing(variants: Sequence[Variant]) -> list[str]:
+    """What makes them split the data in different ways."""
+    first, *others = (variant.split for variant in variants)
+    return [name for name in first if any(other[name] != first[name] for other in others)]
 
 
 def variants_of(
@@ -70,14 +81,16 @@ def variants_of(
         raise SettingsError(f"That is {count:,} runs, and the most are {MOST_RUNS:,}.")
     found: dict[str, Variant] = {}
     for label, (sweep, grid) in asked.items():
-        for swept, tried in itertools.product(_points(sweep), [*_points(grid)]):
+        maker = _Maker(plan, label, base)
+        for swept in _points(sweep):
             try:
-                variant, duplicate = _variant(label, plan.algorithms[label], base, swept, tried)
+                made = maker.variants(swept, [*_points(grid)])
             except SettingsError as error:
                 error.add_note(f"This stops {label}, so nothing was run.")
                 raise
-            # Release 0.1 ran every value for every algorithm. One of those runs will do.
-            found.setdefault(variant.name, duplicate if begun(duplicate) else variant)
+            for variant, whole in made:
+                # Release 0.1 ran every value for every algorithm. One of those runs will do.
+                found.setdefault(variant.name, whole if begun(whole) else variant)
     variants = [*found.values()]
     _check(plan, base, variants)
     return variants
@@ -87,18 +100,14 @@ def needs(variants: list[Variant], base: Mapping[str, Any]) -> dict[str, Any]:
     """Settings that all runs get, so that they train on the same examples and are scored alike."""
     shared: dict[str, Any] = {}
     unscored = not all(variant.settings.fraction_evaluate for variant in variants)
-    if unscored and any(variant.personal for variant in variants):
+    partly = any(variant.settings.fraction_evaluate < 1 for variant in variants)
+    if any((unscored and v.personal) or (partly and v.alone) for v in variants):
         shared["fraction-evaluate"] = 1.0
     patient = {bool(variant.settings.patience) for variant in variants}
     choosing = len(patient) > 1 or any(variant.tried for variant in variants)
     if choosing and base.get("validation", "auto") == "auto":
         shared["validation"] = VALIDATION
     return shared
-
-
-def default_folder(base: Mapping[str, Any]) -> Path:
-    """Named after the shared settings, so that repeating a command finds its runs again."""
-    return Path.cwd() / "runs" / f"compare-{_digest(base)}"
 
 
 def _varied(plan: Plan, entry: Entry) -> tuple[dict[str, list[Any]], ...]:
@@ -114,36 +123,59 @@ def _points(varied: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
     return (dict(zip(varied, point, strict=True)) for point in itertools.product(*varied.values()))
 
 
-def _variant(
-    label: str, entry: Entry, base: Mapping[str, Any], swept: dict[str, Any], tried: dict[str, Any]
-) -> tuple[Variant, Variant]:
-    """Without the values that it does not use, and then with them."""
-    whole, method = _made(entry, base, swept | tried)
-    taken = whole.algorithm_options
-    unread = {*method.unread(), *[OPTIONS] * (not taken)}
-    unread |= {n for n in swept | tried if n.startswith(f"{OPTIONS}.") and _option(n) not in taken}
-    used = [{k: v for k, v in point.items() if k not in unread} for point in (swept, tried)]
-    settings = whole if used == [swept, tried] else _made(entry, base, used[0] | used[1])[0]
+class _Maker:
+    """Of one label's variants."""
 
-    def named(settings: Settings, point: Mapping[str, Any]) -> Variant:
-        stem = _stem(label, entry, point, method)
-        return Variant(label, used[0], used[1], settings, method.personal, stem)
+    def __init__(self, plan: Plan, label: str, base: Mapping[str, Any]) -> None:
+        self._plan, self._label, self._entry = plan, label, (entry := plan.algorithms[label])
+        # A site that trains alone waits for no cohort.
+        self._idle = {"fraction-train", "stragglers"} if entry.algorithm == "local" else set()
+        self._idle -= {*entry.settings, *entry.sweep, *entry.grid}
+        self._base = {name: value for name, value in base.items() if name not in self._idle}
+        own = {"algorithm": entry.algorithm, **entry.settings}
+        plain = entry.algorithm in (label, label.lower()) and not entry.settings
+        self._own = ({} if plain else own) | naming.objects_in({**base, **own})
 
-    return named(settings, used[0] | used[1]), named(whole, swept | tried)
+    def variants(
+        self, swept: dict[str, Any], grid: list[dict[str, Any]]
+    ) -> list[tuple[Variant, Variant]]:
+        """Each without the values that it does not use, and then with them."""
+        wholes = [self._made(swept | tried) for tried in grid]
+        reads = [self._read(swept | tried, *made) for tried, made in zip(grid, wholes, strict=True)]
+        row = {name: value for name, value in swept.items() if any(name in each for each in reads)}
+        pairs = []
+        for tried, (whole, method), read in zip(grid, wholes, reads, strict=True):
+            used = {name: value for name, value in tried.items() if name in read}
+            lean = whole if row | used == swept | tried else self._made(row | used)[0]
+            first, second = (
+                Variant(self._label, row, used, settings, method.personal, self._stem(point))
+                for settings, point in ((lean, row | used), (whole, swept | tried))
+            )
+            pairs.append((first, second))
+        return pairs
 
+    def _stem(self, point: Mapping[str, Any]) -> str:
+        return naming.stem(" ".join(filter(None, [self._label, spelt(point)])), self._own)
 
-def _made(
-    entry: Entry, base: Mapping[str, Any], point: Mapping[str, Any]
-) -> tuple[Settings, Method]:
-    """A built-in algorithm gets only those of the shared options that it has."""
-    values = {**base, **entry.settings, **{k: v for k, v in point.items() if "." not in k}}
-    values |= {"algorithm": entry.algorithm, "seed": 0, "out": ""}
-    settings = Settings.parse(anchored(DEFAULTS | values, Path.cwd()))
-    offered = _options(base) | settings.algorithm_options | _swept_options(point)
-    own = {*_options(entry.settings), *_swept_options(entry.sweep | entry.grid)}
-    taken = {k: v for k, v in offered.items() if k in own or choice.takes(settings, k)}
-    with isolated():
-        return (settings := settings.replace(algorithm_options=taken)), method_for(settings)
+    def _read(self, point: Mapping[str, Any], settings: Settings, method: Method) -> set[str]:
+        taken = settings.algorithm_options
+        unread = {*method.unread(), *self._idle, *[OPTIONS] * (not taken)}
+        return {n for n in point if n not in unread and ("." not in n or _option(n) in taken)}
+
+    def _made(self, point: Mapping[str, Any]) -> tuple[Settings, Method]:
+        """A built-in algorithm gets only those of the shared options that it has."""
+        entry, base = self._entry, self._base
+        own = entry.settings | {k: v for k, v in point.items() if "." not in k}
+        values = {**base, **anchored(own, self._plan.paths_from)}
+        values |= {"algorithm": entry.algorithm, "seed": 0, "out": ""}
+        settings = Settings.parse(anchored(DEFAULTS | values, Path.cwd()))
+        if _swept_options(point) and not isinstance(entry.algorithm, str | type):
+            raise SettingsError("An object's options are fixed. To vary them, give its class.")
+        offered = _options(base) | settings.algorithm_options | _swept_options(point)
+        its = {*_options(entry.settings), *_swept_options(entry.sweep | entry.grid)}
+        taken = {k: v for k, v in offered.items() if k in its or choice.takes(settings, k)}
+        with isolated():
+            return (settings := settings.replace(algorithm_options=taken)), method_for(settings)
 
 
 def _options(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,28 +198,19 @@ def typed(value: Any) -> Any:
     return value
 
 
-def _stem(label: str, entry: Entry, point: Mapping[str, Any], method: Method) -> str:
-    """A label stands for other runs once its settings are edited, so those add a digest."""
-    stem = re.sub(r"[^\w.=-]+", "_", " ".join(filter(None, [label, spelt(point)])))
-    own = {"label": label, "algorithm": method.settings.algorithm, **entry.settings}
-    if not isinstance(entry.algorithm, str):
-        own[OPTIONS] = method.settings.algorithm_options
-    plain = label == entry.algorithm or label.lower() == entry.algorithm
-    if plain and not entry.settings and len(stem.encode()) <= _LONGEST_NAME:
-        return stem
-    return f"{stem.encode()[:150].decode(errors='ignore')}_{_digest(own | dict(point))}"
-
-
-def _digest(values: Mapping[str, Any]) -> str:
-    texts = sorted((k, re.sub(r" at 0x\w+", "", str(value))) for k, value in values.items())
-    return hashlib.sha256(repr(texts).encode()).hexdigest()[:8]
-
-
 def _check(plan: Plan, base: Mapping[str, Any], variants: list[Variant]) -> None:
     stems: dict[str, Variant] = {}
     for variant in variants:
         if (other := stems.setdefault(variant.stem.lower(), variant)) is not variant:
             raise SettingsError(f"{other.name} and {variant.name} would share a folder.")
+    firsts: dict[str, Variant] = {}
+    for variant in variants:
+        if odd := differing([firsts.setdefault(variant.group, variant), variant]):
+            raise SettingsError(
+                f"The grid of {variant.group} varies {odd[0]}, which decides the examples that are "
+                "scored, so it cannot choose. Sweep that setting. An algorithm's own option is "
+                f"{OPTIONS}.NAME."
+            )
     offered = {*_options(base), *_swept_options(plan.sweep | plan.grid)}
     for text in (plan.sweep | plan.grid).get(OPTIONS, ()):
         offered |= {*_options({OPTIONS: text})}

@@ -98,7 +98,7 @@ class ServerFile(_File):
             raise SettingsError(f"{odd[0]} is for simulations: here each site has its own data.")
         if values.get("num-clients", len(self.sites)) not in (n := len(self.sites), str(n)):
             raise SettingsError(f"num-clients is the number of sites, {len(self.sites)}.")
-        return Settings.parse({**values, "dataset": SITES, "num-clients": len(self.sites)})
+        return Settings.stored({**values, "dataset": SITES, "num-clients": len(self.sites)})
 
 
 class SiteFile(_File):
@@ -150,7 +150,7 @@ def init(
     if kit.exists() and any(kit.iterdir()):
         raise SettingsError(f"{kit} is not empty. Choose a new folder.")
     values: dict[str, Any] = {"round-timeout": 3600, "node-timeout": 3600, "evaluate-every": 5}
-    values["secure-aggregation"] = len(sites) > 2
+    values |= {"secure-aggregation": len(sites) > 2, "validation": "auto"}
     if not given.get("dp-clip-norm"):
         values["fraction-evaluate"] = 1
     if given.get("dp-level") == "example":
@@ -158,6 +158,7 @@ def init(
     values |= given
     settings = _checked(server, values, "secure-aggregation" not in given)
     config = {name: value for name, value in settings.values().items() if name in values}
+    config["validation"] = settings.validation_share or settings.validation  # whatever the patience
 
     home = _folder(
         kit / "server", settings, config, _SERVER_README.format(host=host, port=port), Path()

@@ -63,7 +63,7 @@ class Plan:
             own["weights"] = site.own["weights"]
         elif _kind_of(weights) == _A_FILE:
             raise RefusalError("The run starts from a file of weights: set weights in site.toml.")
-        return Settings.parse(
+        return Settings.stored(
             self._shared | free | local | own | {"min-examples": site.min_examples}
         )
 
@@ -128,11 +128,11 @@ class Plan:
 
     def _other_settings(self, asked: Asked) -> dict[str, tuple[Any, Any]]:
         """The run's value and the plan's, where the server may not choose."""
-        plan = Settings.parse(self._shared | {"dataset": SITES, "num-clients": MOST_SITES})
+        plan = Settings.stored(self._shared | {"dataset": SITES, "num-clients": MOST_SITES})
         ours, theirs = plan.values(), asked.run.values()
-        # The server may do without validation, but patience gives it no more than the plan has.
-        theirs["validation"] = 0 if plan.private else asked.run.validation_share
-        ours["validation"] = theirs["validation"] and plan.validation_share
+        # patience is free, but not the examples that it takes. Under privacy they are the server's.
+        for values, settings in ((ours, plan), (theirs, asked.run)):
+            values["validation"] = 0 if plan.private else settings.validation_share
         for values in (ours, theirs):
             values["weights"] = _kind_of(values["weights"])
         if ours["model"] == "auto" and theirs["model"] in _AUTOMATIC_MODELS:

@@ -37,7 +37,8 @@ def for_html(text: str) -> str:
 
 
 def for_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_|<\[\]$~&])", r"\\\1", printable(text))
+    signs = r"[\\`*_|<\[\]$~&]|^[#>]|^[-+](?= )|(?<=^\d)[.)](?= )"
+    return re.sub(signs, r"\\\g<0>", printable(text).strip())
 
 
 def for_latex(text: str) -> str:
@@ -94,6 +95,7 @@ class Table:
             pairs = zip(map(for_latex, cells), forms, strict=True)
             return " & ".join("\\raggedright " * (f[0] == "p") + cell for cell, f in pairs) + end
 
+        size = "scriptsize" if sum(limits) > _LINE else "footnotesize"
         pages, lines = list[str](), _PAGE
         for row in self.rows:
             height = max(len(cell) // limit + 1 for cell, limit in zip(row, limits, strict=True))
@@ -101,7 +103,7 @@ class Table:
                 pages, lines = [*pages, ""], height
             pages[-1] += line(row)
         return "".join(
-            "\\begin{table}\n\\centering\\footnotesize\\setlength{\\tabcolsep}{4pt}\n"
+            f"\\begin{{table}}\n\\centering\\{size}\\setlength{{\\tabcolsep}}{{4pt}}\n"
             f"\\caption{{{'Continued.' if i else for_latex(self.caption)}}}\n\\smallskip\n"
             f"\\begin{{tabular}}{{@{{}}{''.join(forms)}@{{}}}}\n\\toprule\n{line(self.columns)}"
             f"\\midrule\n{body}\\bottomrule\n\\end{{tabular}}\n\\end{{table}}\n"

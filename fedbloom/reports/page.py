@@ -88,9 +88,13 @@ class Page:
         body = "".join(_html(part) for part in parts if part)
         self._parts += [f"<h2>{for_html(heading)}</h2>\n{body}"] if body else []
 
-    def repeating(self, command: Iterable[str | Path], settings: Mapping[str, Any]) -> None:
+    def repeating(
+        self, command: Iterable[str | Path], settings: Mapping[str, Any], objects: bool = False
+    ) -> None:
         words = (quoted(Path(from_here(str(x)))) if isinstance(x, Path) else x for x in command)
-        self._parts += ["<h2>To repeat it</h2>\n", _code(" ".join(["fedbloom", *words]))]
+        call = "It was given objects in Python, whose arguments no file has. Repeat that call."
+        how = _html(call) if objects else _code(" ".join(["fedbloom", *words]))
+        self._parts += ["<h2>To repeat it</h2>\n", how]
         self._parts += [_html("These are the settings, as a file has them. The rest are defaults.")]
         text = re.sub(r",\n(?=\])|(?<=\[)\n +", "", tomli_w.dumps(settings))  # a list on one line
         self._parts += [_code(re.sub(r",\n +", ", ", text))]

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedbloom.config import changed, portable
+from fedbloom.references import is_instance
 from fedbloom.reports.formats import Table, capital
 from fedbloom.reports.page import Page
 from fedbloom.runs import curves
 from fedbloom.runs.folder import Row, title
 from fedbloom.runs.progress import heading
-from fedbloom.runs.scores import LEADS, column_of, shown, sign
+from fedbloom.runs.scores import LEADS, column_of, metrics_in, shown, sign
 from fedbloom.settings import SITES, Settings
 from fedbloom.tasks.metrics import Tally
 
@@ -50,7 +51,10 @@ def score_table(row: Row) -> Table:
     """Of a row of metrics.csv."""
     lines = [
         {"Examples": name}
-        | {capital(title(m)): shown(m, row.get(column_of(side, m))) for m in _METRICS}
+        | {
+            capital(title(m)): shown(m, row.get(column_of(side, m)))
+            for m in (*_METRICS, *metrics_in(row, side))
+        }
         for side, name in _SIDES.items()
         if row.get(column_of(side, "loss")) is not None
     ]
@@ -118,7 +122,9 @@ class Report:
         command: list[str | Path] = ["run", folder / "config.toml"]
         if s.dataset == SITES:
             command = ["deploy start SERVER_FOLDER --out NEW_FOLDER"]
-        page.repeating(command, portable(changed(s)))
+        # An algorithm's arguments are among the settings.
+        given = (thing for name, thing in s.objects.items() if name != "algorithm")
+        page.repeating(command, portable(changed(s)), any(map(is_instance, given)))
         return page.write(folder)
 
     def at_site(self, folder: Path, name: str, home: Path) -> Path:

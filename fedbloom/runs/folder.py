@@ -63,7 +63,8 @@ def columns_of(history: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(itertools.chain(COLUMNS, *history)))
 
 
-def _name(cell: str) -> str:
+def from_text(cell: str) -> str:
+    """Undoes `as_text`."""
     return cell[1:] if cell and as_text(cell[1:]) == cell else cell
 
 
@@ -168,7 +169,9 @@ class RunFolder:
         with files.reading(path := self.path / name):
             text = path.read_bytes().decode("utf-8-sig")
             rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
-            return [{k: (_name if k == key else _number)(v) for k, v in r.items()} for r in rows]
+            return [
+                {k: (from_text if k == key else _number)(v) for k, v in r.items()} for r in rows
+            ]
 
 
 class MetricsFile:

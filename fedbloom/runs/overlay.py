@@ -1,21 +1,51 @@
 """Finds among folders the runs that differ only in their seed, for `fedbloom plot`."""
 
+import csv
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedbloom import files
 from fedbloom.runs.curves import with_losses
-from fedbloom.runs.folder import Row, RunFolder
+from fedbloom.runs.folder import Row, RunFolder, from_text
 
 _NO_MATTER = ("seed", "out", "resume", "data-dir", "tensorboard", "debug")
 
 
-def by_settings(folders: Sequence[Path]) -> dict[str, list[list[Row]]]:
-    """The histories of each group, under its name."""
+def groups_in(folders: Sequence[Path]) -> dict[str, list[list[Row]]]:
+    """The histories of each group, under its name. A finished comparison's are its rows."""
+    rows = {folder: _rows_of(folder) for folder in folders}
+    named = _by_settings([folder for folder in folders if not rows[folder]])
+    for folder, own in rows.items():
+        prefix = f"{folder}: " * (len(rows) > 1)
+        named |= {prefix + name: runs for name, runs in own.items()}
+    found = {}
+    for name, runs in named.items():
+        lost = [run for run in runs if (run.summary() or {}).get("status") == "diverged"]
+        drawn = [run.history() for run in runs if run not in lost or len(runs) == 1]
+        found[with_losses(name, len(lost))] = drawn
+    return found
+
+
+def _rows_of(folder: Path) -> dict[str, list[RunFolder]]:
+    if not (folder / "summary.toml").exists():
+        return {}
+    with files.reading(path := folder / "summary.csv"), path.open(encoding="utf-8-sig") as file:
+        rows = [*csv.DictReader(file)]
+        return {
+            from_text(row["run"]): [
+                RunFolder(folder / x) for x in from_text(row["folders"]).split()
+            ]
+            for row in rows
+        }
+
+
+def _by_settings(folders: Sequence[Path]) -> dict[str, list[RunFolder]]:
     groups: dict[object, dict[int, RunFolder]] = {}
     paths = (path for folder in folders for path in RunFolder(folder).inner_runs() or [folder])
     for run in map(RunFolder, {path.resolve(): path for path in paths}.values()):
-        values = run.settings().values() if (run.path / "config.toml").exists() else {}
+        bare = (run.path / "metrics.csv").exists() and not (run.path / "config.toml").exists()
+        values = {} if bare else run.settings().values()
         key: object = repr([value for name, value in values.items() if name not in _NO_MATTER])
         if not values or values["seed"] in groups.get(key, ()):  # as after an edit of its code
             key = key, run.path.parent if values else run.path
@@ -27,12 +57,7 @@ def by_settings(folders: Sequence[Path]) -> dict[str, list[list[Row]]]:
     names = [_name(runs, [run.path.resolve().name for run in runs]) for runs in members]
     if len(set(names)) < len(names):
         names = [_name(runs, [str(run.path) for run in runs]) for runs in members]
-    found = {}
-    for name, runs in zip(names, members, strict=True):
-        lost = [run for run in runs if (run.summary() or {}).get("status") == "diverged"]
-        drawn = [run.history() for run in runs if run not in lost or len(runs) == 1]
-        found[with_losses(name, len(lost))] = drawn
-    return found
+    return dict(zip(names, members, strict=True))
 
 
 def _name(runs: Sequence[RunFolder], names: Sequence[str]) -> str:

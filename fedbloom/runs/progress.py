@@ -33,7 +33,7 @@ def headline(row: Row, whole: bool = False) -> str:
     scores = [
         "test-loss" if tested else "client-loss",
         f"{side}accuracy",
-        *[f"{side}auroc"] * whole,
+        *[f"{side}auroc", "client-accuracy"] * whole,
     ]
     if row.get(f"{side}rmse") is not None:
         scores = [f"{side}rmse", *[f"{side}mae"] * whole, f"{side}r2"]

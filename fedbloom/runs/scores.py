@@ -16,6 +16,14 @@ def column_of(side: str, metric: str) -> str:
     return metric if side == "test" and metric not in _TAKEN else f"{side}-{metric}"
 
 
+def metrics_in(row: Row, side: str) -> list[str]:
+    """Those that it has of this side, a task's own too."""
+    others = ("client-", "validation-", "worst-client-", "median-client-")
+    names = (column.removeprefix(f"{side}-") for column in row if row[column] is not None)
+    found = [name for name in names if row.get(column_of(side, name)) is not None]
+    return [name for name in dict.fromkeys(found) if not name.startswith(others)]
+
+
 def sign(metric: str) -> int:
     """1 if more of it is better."""
     return -1 if metric in ("loss", "rmse", "mae") else 1
@@ -46,13 +54,13 @@ def shown(metric: str, value: float | None, spread: float | None = None) -> str:
 
 def shown_change(metric: str, value: float) -> str:
     """That of a share is in points."""
-    text = _number(metric, abs(value))
-    return text if not value else f"{'-' if value < 0 else '+'}{text}"
+    text = _number(metric, abs(value), 3)
+    return text if not text.strip("0.") else f"{'-' if value < 0 else '+'}{text}"
 
 
-def _number(metric: str, value: float) -> str:
+def _number(metric: str, value: float, digits: int = 4) -> str:
     if metric in _SHARES:
         return f"{100 * value:.1f}"
     if metric in ("auroc", "r2"):
         return f"{value:.3f}"
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.{digits}g}"

@@ -96,7 +96,8 @@ def _check_settings(before: Settings, now: Settings) -> None:
             f"The noise was set to spend dp-epsilon in {before.num_server_rounds} rounds, so "
             "their number cannot change. Start a new run."
         )
-    for (name, old), new in zip(before.values().items(), now.values().values(), strict=True):
+    then, asked = (s.values() | {"validation": s.validation_share} for s in (before, now))
+    for (name, old), new in zip(then.items(), asked.values(), strict=True):
         if name not in _FREE and new != old:
             raise SettingsError(
                 f"{name} was {old!r} and cannot become {new!r} in a resumed run, as that would "

@@ -21,6 +21,7 @@ from fedbloom.tasks.objective import Objective, are_labels, logits
 Extra: TypeAlias = Callable[[Any, Any], Mapping[str, float | Tensor]] | None  # further metrics
 Sums: TypeAlias = Callable[[Any, Any], Mapping[str, Any]] | None  # as `Target.sums`
 EACH = "each."  # in a reply, before the name of a score that it has for each client
+_OF_A_ROW = ("client", "examples", "classes", "algorithm", "seed")  # in per-client.csv
 _MAX_CONFUSION = 1000  # beyond this only the per-class counts are kept, and there is no AUROC
 _MOST_UNRANKED = 2**20
 _BATCH_VALUES = 100_000  # input values in an evaluation batch: about what the CPU's cache holds
@@ -93,7 +94,10 @@ class Tally:
     def row(self) -> dict[str, float]:
         """The scores, after how many classes its examples have."""
         present = {"classes": int(np.count_nonzero(self.sums["true"]))} if self.classes else {}
-        return {**present, **self.scores()}
+        return {
+            **present,
+            **{f"own-{k}" if k in _OF_A_ROW else k: v for k, v in self.scores().items()},
+        }
 
     def _auroc(self) -> float | None:
         if "ranks" in self.sums:
