@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from fedbloom.errors import SettingsError, legible, nearest
-from fedbloom.settings import DATASETS, DEFAULTS, HUB, SITES, Settings, by_name
+from fedbloom.settings import DATASETS, DEFAULTS, HUB, NOT_AT_SITES, SITES, Settings, by_name
 
 _PATHS = ("dataset", "test-data", "data-dir", "weights", "out", "resume")
 _NOT_PATHS = {"dataset": (*DATASETS, SITES), "weights": ("torchvision",)}
@@ -59,6 +59,8 @@ def changed(settings: Settings) -> dict[str, Any]:
     usual = Settings.parse(anchored(DEFAULTS, None)).values()
     values = {k: v for k, v in settings.values().items() if v not in (usual[k], DEFAULTS[k])}
     unread = {*settings.unread(), "out", "resume"}
+    if settings.dataset == SITES:
+        unread |= {*NOT_AT_SITES, "data-dir"}
     return {"algorithm": settings.algorithm} | {k: v for k, v in values.items() if k not in unread}
 
 
