@@ -22,6 +22,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from fedbloom.algorithms import ALGORITHMS
 from fedbloom.errors import SettingsError, nearest
@@ -461,7 +462,28 @@ DEFAULTS: dict[str, Any] = {str(f.alias): f.default for f in Settings.model_fiel
 FREE = {
     str(f.alias) for f in Settings.model_fields.values() if f.json_schema_extra == {"free": True}
 }
+# Each topic begins at one setting, and goes on in the order of their declaration.
+_FIRSTS = {
+    "algorithm": "Method",
+    "aggregation": "Robust aggregation and attacks",
+    "dataset": "Data",
+    "path-column": "Reading your files",
+    "model": "Model",
+    "num-clients": "Clients",
+    "num-server-rounds": "Training",
+    "evaluate-every": "Evaluation",
+    "quorum": "Faults",
+    "secure-aggregation": "Privacy",
+    "seed": "The run and the machine",
+}
 UNDECLARED = {"proximal-mu": 0.01, "quorum": 0.5}  # for "auto", if the algorithm has none
+
+
+def by_topic() -> dict[str, list[FieldInfo]]:
+    topics: dict[str, list[FieldInfo]] = {}
+    for field in Settings.model_fields.values():
+        topics.setdefault(_FIRSTS.get(str(field.alias)) or [*topics][-1], []).append(field)
+    return topics
 
 
 def cohort_size(fraction: float, clients: int) -> int:

@@ -104,13 +104,7 @@ class Engine:
             raise
 
     def _run_here(self, folder: RunFolder, experiment: Experiment, listener: Listener) -> None:
-        processes, kept = self.processes(experiment.settings), experiment.workload.kept_state
-        if processes > 1 and kept:
-            text = (
-                f"{kept[0]} changes from batch to batch, so the clients run in turn, on one core."
-            )
-            listener({"note": text})
-        nodes = Cores(experiment, folder.path, 1 if kept else processes)
+        nodes = Cores(experiment, folder.path, self.processes(experiment.settings), listener)
         with closing(nodes.pool):
             rounds.simulated(folder, experiment, nodes, listener)
 

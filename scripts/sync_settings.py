@@ -8,22 +8,25 @@ from pathlib import Path
 
 import tomli_w
 
-from fedbloom.settings import DEFAULTS, FREE, Settings
+from fedbloom.settings import DEFAULTS, FREE, by_topic
 
 ROOT = Path(__file__).parents[1]
 
 
 def derived() -> dict[Path, str]:
     """What each file should hold."""
-    table = "| Setting | Default | Meaning |\n|---|---|---|\n"
-    for field in Settings.model_fields.values():
-        default = "" if field.default == "" else f"`{str(field.default).lower()}`"
-        name = f"`{field.alias}`{' †' if field.alias in FREE else ''}"
-        table += f"| {name} | {default} | {field.description} |\n"
+    tables = ""
+    for topic, fields in by_topic().items():
+        tables += f"### {topic}\n\n| Setting | Default | Meaning |\n|---|---|---|\n"
+        for field in fields:
+            default = "" if field.default == "" else f"`{str(field.default).lower()}`"
+            name = f"`{field.alias}`{' †' if field.alias in FREE else ''}"
+            tables += f"| {name} | {default} | {field.description} |\n"
+        tables += "\n"
     header = "[tool.flwr.app.config]\n"
     blocks = {
         ROOT / "pyproject.toml": (re.escape(header) + r"(.+\n)*", header + tomli_w.dumps(DEFAULTS)),
-        ROOT / "docs/settings.md": (r"\| Setting \| Default .*\n(\|.*\n)*", table),
+        ROOT / "docs/settings.md": (r"(### .*\n\n\| Setting \| Default .*\n(\|.*\n)*\n)+", tables),
     }
     return {
         path: re.sub(pattern, lambda _, text=text: text, path.read_text(encoding="utf-8"), count=1)

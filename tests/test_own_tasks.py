@@ -9,7 +9,9 @@ from federations import Blobs, blobs, quick, same
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
-from fedbloom.errors import SettingsError
+from fedbloom.errors import DataError, SettingsError
+from fedbloom.experiment import Experiment
+from fedbloom.settings import Settings
 
 
 def test_a_buffer_that_the_model_replaces_reaches_the_server():
@@ -77,3 +79,36 @@ def test_test_data_that_does_not_fit_is_found_before_training():
     with pytest.raises(SettingsError, match="Evaluation fails on the test data"):
         quick(Doubled)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_split_that_each_call_draws_anew_is_refused(seeded):
+    class Splits(Blobs):
+        def parts(self):
+            generator = torch.Generator().manual_seed(0) if seeded else torch.default_generator
+            return torch.utils.data.random_split(blobs(100, 0), [0.2] * 5, generator)
+
+        def train_data(self, client_id):
+            return self.parts()[client_id]
+
+        def test_data(self):
+            return self.parts()[4]
+
+    if seeded:
+        assert quick(Splits, num_clients=5, rounds=1).history  # to test on a client is a choice
+    else:
+        with pytest.raises(DataError, match="examples of the test set"):
+            quick(Splits)
+
+
+def test_a_tasks_patient_is_held_out_whole():
+    class Visits(Blobs):
+        def patients(self, client_id):
+            return [f"P{i % 7}" for i in range(20 + 7 * client_id)]
+
+    settings = {"task": Visits, "num-clients": 3, "fraction-evaluate": 1, "validation": 0.2}
+    workload = Experiment.tried(Settings.parse(settings)).workload
+    for client in range(3):
+        parts = [workload.train_data(client), *(workload.held_out(client, v) for v in (0, 1))]
+        assert sorted(p for part in parts for p in {i % 7 for i in part.indices}) == [*range(7)]
+        assert workload.train_sizes()[client] == len(parts[0])

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import kits
@@ -18,6 +19,7 @@ from scipy import stats
 from fedbloom import jobs, load_model, predict, simulate
 from fedbloom.config import read_toml
 from fedbloom.core import wire
+from fedbloom.data import scaling, withholding
 from fedbloom.deploy import checks
 from fedbloom.deploy.kit import SiteFile
 from fedbloom.errors import DataError, QuorumError, RefusalError, SettingsError
@@ -437,3 +439,12 @@ def test_a_simulation_says_when_a_client_could_not_be_a_site(cli):
     _, out, err = cli("run", "--dataset", "set", "--rounds", 1, "--out", "run")
     assert len(json.loads(Path("run/data.json").read_text())["classes"]) == 3
     assert "d has fewer patients than min-examples" in out + err
+
+
+def test_two_passes_of_the_scaling_do_not_single_out_a_far_value():
+    values, whose = np.r_[np.arange(40.0), 999_999, np.nan], np.arange(42)
+    told = partial(withholding.summed, whose, 10)
+    windows = np.array([[0, np.inf], [0, 1000]])
+    counts, totals, _ = scaling.moments([values, values], windows, told)
+    assert counts.tolist() == [41, 31]
+    assert totals[0] - totals[1] == 999_999 + sum(range(31, 40))

@@ -277,6 +277,26 @@ def test_state_that_passes_from_client_to_client_keeps_them_in_turn(task, name, 
     assert f"{name} changes from batch to batch" in capsys.readouterr().out
 
 
+@forks
+def test_state_that_only_a_late_client_touches_is_not_lost_in_a_worker():
+    said = script("""
+class Logs(Slow):
+    def __init__(self):
+        self.seen = []
+
+    def augment(self, inputs):
+        if len(inputs) == 7:  # the last batch of client 5, which has 55 examples
+            self.seen.append(1)
+        return super().augment(inputs)
+
+task = Logs()
+simulate(task=task, workers=3, rounds=6, num_clients=11, local_epochs=1, batch_size=8)
+assert trainers() > 1
+assert len(task.seen) == 6, task.seen
+""")
+    assert said.count("Logs.seen changes from batch to batch") == 1
+
+
 def test_workers_is_a_count():
     with pytest.raises(SettingsError, match="workers cannot be -1"):
         quick(workers=-1)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from fedbloom.config import anchored, read_toml
 from fedbloom.errors import SettingsError, nearest
-from fedbloom.settings import DEFAULTS, Settings
+from fedbloom.settings import DEFAULTS, by_topic
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,18 +41,17 @@ class Commands:
 
 
 def add_settings(parser: argparse.ArgumentParser, without: tuple[str, ...] = ("resume",)) -> None:
-    group = parser.add_argument_group("settings")
-    for field in Settings.model_fields.values():
-        name, default = str(field.alias), field.default
-        if name in without:
-            continue
-        flags = [f"--{name}", *["--rounds"] * (name == "num-server-rounds")]
-        shown = "" if default == "" or default is False else f" [{default}]"
-        kind: dict[str, Any] = {"metavar": "X"}
-        if isinstance(default, bool):
-            kind = {"action": argparse.BooleanOptionalAction}
-        text = f"{field.description}{shown}".replace("%", "%%")
-        group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=text, **kind)
+    for topic, fields in by_topic().items():
+        group = parser.add_argument_group(topic)  # an empty one is not shown
+        for field in (field for field in fields if field.alias not in without):
+            name, default = str(field.alias), field.default
+            flags = [f"--{name}", *["--rounds"] * (name == "num-server-rounds")]
+            shown = "" if default == "" or default is False else f" [{default}]"
+            kind: dict[str, Any] = {"metavar": "X"}
+            if isinstance(default, bool):
+                kind = {"action": argparse.BooleanOptionalAction}
+            text = f"{field.description}{shown}".replace("%", "%%")
+            group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=text, **kind)
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -83,13 +84,13 @@ class Records:
     def moments(
         self, rows: Vector, whose: Vector | None, names: Sequence[str], windows: Vector
     ) -> Vector:
-        """As `fitting.Moments`. A site gives zeros in place of sums over too few patients."""
+        """As `fitting.Moments`. A site adds up only what `withholding.summed` allows."""
         found = [self.listing.columns[name].numbers for name in names] + [self.labels]
         chosen = (values[rows] for values in found[: len(windows)] if values is not None)
         least = self.how.settings.min_examples
         if whose is None:
             return scaling.moments(chosen, windows)
-        return scaling.moments(chosen, windows, lambda near: _at_least(whose[near], least))
+        return scaling.moments(chosen, windows, partial(withholding.summed, whose, least))
 
     def examples(self, schema: Schema) -> Examples:
         """In their `order`."""
@@ -121,7 +122,3 @@ def _decoded(listing: Listing, size: cache.Size, how: Reading) -> cache.Decoded 
         return None
     folder = Path(how.settings.data_dir).expanduser() / "images"
     return cache.decoded(listing, size, folder, how.problems)
-
-
-def _at_least(whose: Vector, least: int) -> bool:
-    return withholding.count(whose[: 100 * least]) >= least or withholding.count(whose) >= least

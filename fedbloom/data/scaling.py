@@ -65,16 +65,18 @@ class Fit:
 
 
 def moments(
-    columns: Iterable[Vector], windows: Vector, enough: Callable[[Vector], bool] | None = None
+    columns: Iterable[Vector],
+    windows: Vector,
+    told: Callable[[Vector, Vector], Vector] | None = None,
 ) -> Vector:
     """For each column's (centre, reach): how many values are within it, their distances from the
-    centre summed, and the squares summed. They are 0 unless the rows within it are `enough`."""
+    centre summed, and the squares summed. `told(distances, within)` may narrow which count."""
     found = np.zeros((3, len(windows)))
     for i, (values, (centre, reach)) in enumerate(zip(columns, windows.tolist(), strict=True)):
         if reach >= 0:
-            near = (distances := values - centre)[within := abs(distances) <= reach]
-            if enough is None or enough(within):
-                found[:, i] = len(near), near.sum(), (near * near).sum()
+            within = abs(distances := values - centre) <= reach
+            near = distances[told(abs(distances), within) if told else within]
+            found[:, i] = len(near), near.sum(), (near * near).sum()
     return found
 
 

@@ -52,3 +52,18 @@ def of_classes(listing: Listing, classes: Sequence[str]) -> Listing:
     assert listing.labels is not None
     known = labels.positions(listing.labels.mapped(labels.clean), classes) >= 0
     return listing if known.all() else listing.take(np.flatnonzero(known))
+
+
+def summed(whose: Vector, least: int, distances: Vector, within: Vector) -> Vector:
+    """Which of the rows `within` a window a site adds up: none, if they are of too few patients.
+
+    Two windows' sums differ by those who lie beyond one of them. So the next farthest are left
+    out with those, up to a multiple of `least`.
+    """
+    if beyond := int(np.count_nonzero(np.bincount(whose[~within & ~np.isnan(distances)]))):
+        farthest = np.full(whose.max() + 1, -1.0)
+        np.maximum.at(farthest, whose, np.nan_to_num(distances, nan=-1.0))
+        out, kept = min(-(-beyond // least) * least, len(farthest)), np.ones(len(farthest), bool)
+        kept[np.argpartition(-farthest, out - 1)[:out]] = False
+        within = within & kept[whose]
+    return within & (np.count_nonzero(np.bincount(whose[within])) >= least)

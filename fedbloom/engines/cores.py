@@ -18,20 +18,28 @@ from fedbloom.engines.pool import Pool
 from fedbloom.errors import EngineError
 from fedbloom.experiment import Experiment
 from fedbloom.node.app import Node
+from fedbloom.runs.progress import Listener
 from fedbloom.server.nodes import Nodes, Work
 from fedbloom.settings import Settings
+from fedbloom.tasks.traces import Traces
 from fedbloom.tasks.workload import Workload
 
+_CHANGED = "changed"
 _FEWEST_JOBS, _MOST_JOBS = 8, 64
 _JOB = 1500  # examples, for which a job's reply is cheap beside its training
 
 
 class Cores(Nodes):
-    def __init__(self, experiment: Experiment, folder: Path, processes: int) -> None:
+    def __init__(
+        self, experiment: Experiment, folder: Path, processes: int, listener: Listener
+    ) -> None:
         s, self._masking = experiment.settings, _Masking()
         super().__init__(LocalGrid(self._masking.app, s.nodes(workers=1)), s, str(folder))
-        self.pool = Pool(processes, Node(experiment), partial(_recipe, experiment, folder))
-        self.pool.may_fork = s.threads == 1
+        self.pool: Pool[Node] = Pool(
+            processes, _Watched(experiment), partial(_recipe, experiment, folder)
+        )
+        self.pool.may_fork, self._listener = s.threads == 1, listener
+        self._keep_in_turn(experiment.workload.kept_state)
 
     def greet(self, model_checksum: int) -> None:
         """Workers are checked as they start."""
@@ -50,9 +58,22 @@ class Cores(Nodes):
         if not (listed and (listed[0].masked or listed[0].kind == "masks")):
             return map(self.accept, listed, self._replies(work, model, config))
         if listed[0].masked:
-            replies = zip(listed, self._replies(work, model, config), strict=True)
-            self._masking.replies = {job.party: reply for job, reply in replies}
+            for job, reply in zip(listed, self._replies(work, model, config), strict=True):
+                self._keep_in_turn(reply.notes.pop(_CHANGED, []))
+                self._masking.replies[job.party] = reply
         return super().ask(work, {}, {}, seconds)
+
+    def accept(self, job: jobs.Job, reply: Reply) -> Reply:
+        self._keep_in_turn(reply.notes.pop(_CHANGED, []))
+        return super().accept(job, reply)
+
+    def _keep_in_turn(self, changing: list[str]) -> None:
+        """State that passes from client to client must stay in one process."""
+        if changing and self.pool.processes > 1:
+            text = "changes from batch to batch, so the clients run in turn, on one core."
+            self._listener({"note": f"{changing[0]} {text}"})
+            self.pool.processes = 1
+            self.pool.close()
 
     def share(
         self, function: Callable[..., Any], workload: Workload, common: Any, items: Sequence[Any]
@@ -64,7 +85,10 @@ class Cores(Nodes):
         listed, s = [job for _, job in work], self.settings
 
         def sound(reply: Reply) -> bool:
-            """A client may have failed for being in a worker. One that hung is not tried again."""
+            """A client may have failed for being in a worker, or changed what only that has.
+
+            One that hung is not tried again.
+            """
             return not reply.notes.keys() - {"noise", "anew"} and (
                 s.round_timeout > 0 or not reply.failures
             )
@@ -76,10 +100,26 @@ class Cores(Nodes):
 class _Masking(Node):
     """For secure aggregation, which goes by messages. The pool has done the work by then."""
 
-    replies: dict[int | None, Reply]
+    def __init__(self) -> None:
+        super().__init__()
+        self.replies: dict[int | None, Reply] = {}
 
     def perform(self, job: jobs.Job) -> Reply:
         return self.replies.pop(job.party)
+
+
+class _Watched(Node):
+    """Tells of state that the trial batch did not touch, once a job has."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(experiment)
+        self._traces = Traces([experiment.workload.task, *experiment.workload.model.modules()])
+
+    def perform(self, job: jobs.Job) -> Reply:
+        reply = super().perform(job)
+        if changed := self._traces.changed():
+            reply.notes[_CHANGED] = changed
+        return reply
 
 
 def _perform(node: Node, sent: dict[str, Any], job: jobs.Job) -> Reply:
@@ -101,4 +141,4 @@ def _load(settings: Settings, rule: type, folder: Path, expected: object) -> Nod
     experiment = Experiment.tried(settings, folder)
     if (experiment.workload.checksums(), experiment.trial_loss) != expected:
         raise EngineError("A new process finds other data, or another model or loss.")
-    return Node(experiment)
+    return _Watched(experiment)

@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from fedbloom.core.wire import Vector
 from fedbloom.data.examples import checksum
+from fedbloom.errors import DataError
 from fedbloom.tasks import batches
 
 UNKNOWN = -1  # the size of a client whose data cannot be loaded
@@ -29,8 +30,16 @@ class Survey:
     test_checksum: int = 0  # of which examples the test set has
 
 
-def survey(train_data: Callable[[int], Dataset[Any]], clients: int, test: Any) -> Survey:
-    """Survey a user's Datasets by the arrays that they hold, without drawing an example."""
+def survey(
+    train_data: Callable[[int], Dataset[Any]],
+    clients: int,
+    test: Any,
+    drawn_anew: Callable[[], Any] | None = None,
+) -> Survey:
+    """Survey a user's Datasets by the arrays that they hold, without drawing an example.
+
+    `drawn_anew` gives the test set under other random numbers.
+    """
     reader = _Reader()
     sizes, labels, sums = np.full(clients, UNKNOWN), [], [reader.checksum(test)]
     for client in range(clients):
@@ -42,6 +51,13 @@ def survey(train_data: Callable[[int], Dataset[Any]], clients: int, test: Any) -
         else:
             sizes[client] = batches.count(data)
         sums.append(reader.checksum(data))
+        if drawn_anew and (shared := reader.in_both(data, test)):
+            if not np.array_equal(_rows(drawn_anew())[1], _rows(test)[1]):
+                raise DataError(
+                    f"Client {client} trains on {shared:,} examples of the test set, since each "
+                    "call has other random numbers. Draw the split once, in the task's __init__."
+                )
+            drawn_anew = None  # no accident
         if client < PLOTTED_CLIENTS:
             labels.append(_labels(data))
     known = [found for found in labels if found is not None]
@@ -62,6 +78,15 @@ class _Reader:
             del self._recent[next(iter(self._recent))]
         return entry[1]
 
+    def in_both(self, data: Any, test: Any) -> int:
+        """How many examples two Subsets of one Dataset share."""
+        if not (isinstance(data, Subset) and isinstance(test, Subset)):
+            return 0
+        (ours, rows), (theirs, tested) = _rows(data), _rows(test)
+        alike = type(ours) is type(theirs) and batches.count(ours) == batches.count(theirs)
+        same = ours is theirs or (alike and 0 != self.checksum(ours) == self.checksum(theirs))
+        return int(np.isin(rows, tested).sum()) if same else 0
+
     def _read(self, value: Any) -> int:
         if isinstance(value, Subset):
             return checksum(self.checksum(value.dataset), np.asarray(value.indices, np.int64))
@@ -77,6 +102,14 @@ class _Reader:
             or (isinstance(item, list) and len(item) == batches.count(value))
         ]
         return checksum([self.checksum(item) for item in held])
+
+
+def _rows(data: Any) -> tuple[Any, Vector]:
+    """The Dataset inside any Subsets, and which of its examples these have."""
+    if not isinstance(data, Subset):
+        return data, np.arange(batches.count(data))
+    inner, rows = _rows(data.dataset)
+    return inner, rows[np.asarray(data.indices, np.int64)]
 
 
 def _as_array(value: Any) -> Vector | None:

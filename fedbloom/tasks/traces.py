@@ -12,25 +12,36 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedbloom.settings import Settings
+
+_WITHOUT_STATE = (type, ModuleType, FunctionType, torch.Tensor, Settings)
 _MOST_OBJECTS = 5000
 _FEW = 16  # the items of a longer list are examples, and not parts such as transforms
 
 
-def traces(things: Iterable[object]) -> dict[tuple[int, str], object]:
-    """What every number, list and random generator within reach holds now, by owner and name."""
-    found: dict[tuple[int, str], object] = {}
-    waiting, seen = deque(things), set[int]()
-    while waiting and len(seen) < _MOST_OBJECTS:
-        owner = waiting.popleft()
-        if id(owner) in seen or isinstance(owner, type | ModuleType | FunctionType | torch.Tensor):
-            continue
-        seen.add(id(owner))
-        for name, value in list(getattr(owner, "__dict__", {}).items()):
-            if name != "training" and (state := _state(value)) is not None:
-                found[id(owner), f"{type(owner).__name__}.{name}"] = state
-            few = isinstance(value, list | tuple) and len(value) <= _FEW
-            waiting += [part for part in (value if few else [value]) if hasattr(part, "__dict__")]
-    return found
+class Traces:
+    """Remembers what every number, list and random generator within reach of some things holds."""
+
+    def __init__(self, things: Iterable[object]) -> None:
+        self._held: list[tuple[object, str, object]] = []
+        waiting, seen = deque(things), set[int]()
+        while waiting and len(seen) < _MOST_OBJECTS:
+            owner = waiting.popleft()
+            if id(owner) in seen or isinstance(owner, _WITHOUT_STATE):
+                continue
+            seen.add(id(owner))
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if name != "training" and (state := _state(value)) is not None:
+                    self._held.append((owner, name, state))
+                few = isinstance(value, list | tuple) and len(value) <= _FEW
+                waiting += [x for x in (value if few else [value]) if hasattr(x, "__dict__")]
+
+    def changed(self) -> list[str]:
+        return [
+            f"{type(owner).__name__}.{name}"
+            for owner, name, then in self._held
+            if _state(vars(owner).get(name, ...)) not in (then, None)
+        ]
 
 
 def _state(value: Any) -> object:

@@ -17,7 +17,7 @@ from fedbloom.errors import SettingsError, explained, one_line
 from fedbloom.models import tensors, wrappers
 from fedbloom.tasks import deadline
 from fedbloom.tasks.objective import are_labels, logits
-from fedbloom.tasks.traces import traces
+from fedbloom.tasks.traces import Traces
 from fedbloom.tasks.workload import Workload
 
 _TRIED_CLIENTS = 10
@@ -70,8 +70,7 @@ def _undone(model: nn.Module) -> Iterator[None]:
 
 def _try(workload: Workload, client: int, _: threading.Event) -> float:
     objective, data = workload.objective, workload.train_data(client)
-    users = [workload.task, data, *workload.model.modules()]
-    before = traces(users)
+    traces = Traces([workload.task, data, *workload.model.modules()])
     seeds.seed_globals(workload.settings.seed, "trial")
     inputs, targets = workload.first_batch(data, 2)
     workload.model.train()
@@ -97,9 +96,7 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
     what = f"Evaluation fails{'' if test is None else ' on the test data'}"
     with explained(SettingsError, what, "It runs in eval mode, and under torch.no_grad()."):
         workload.evaluate(Subset(data if test is None else test, [0, 0]))
-    workload.kept_state = [
-        key[1] for key, now in traces(users).items() if before.get(key, now) != now
-    ]
+    workload.kept_state = traces.changed()
     return float(loss.item())
 
 

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -208,12 +209,16 @@ class Workload:
     def patients(self, client: int) -> Split:
         """Whose each example is, in each part of its data. Each part counts from 0."""
         whole, *parts = self._data(client)
-        told = self.task.patients(client)
-        whose = np.arange(batches.count(whole)) if told is None else np.asarray(told)
-        if whose.shape != (batches.count(whole),):
-            raise DataError("The task's patients() must give one value for each example.")
+        whose = self._whose(client, batches.count(whole))
         rows = (whose if part is whole else whose[vars(part)["indices"]] for part in parts)
         return Split(*map(in_order, rows))
+
+    def _whose(self, client: int, size: int) -> Vector:
+        if (told := self.task.patients(client)) is None:
+            return np.arange(size)
+        if np.shape(told) != (size,):
+            raise DataError("The task's patients() must give one value for each example.")
+        return in_order(np.asarray(told))
 
     def patient_counts(self) -> Vector:
         """How many each client trains on."""
@@ -268,15 +273,32 @@ class Workload:
 
     @cached_property
     def survey(self) -> Survey:
-        told = self.task.survey_data()
-        return told or survey(self.all_data, self.settings.num_clients, self.test_data)
+        if told := self.task.survey_data():
+            return told
+        clients = self.settings.num_clients
+        found = survey(self.all_data, clients, self.test_data, self._drawn_anew)
+        if not (own_method(self.task, "patients") and splits.any_at_clients(self.settings)):
+            return found
+        held = np.zeros((2, clients), np.int64)  # whole patients, so not by the sizes alone
+        for client in np.flatnonzero(found.sizes > 0).tolist():
+            held[:, client] = [*map(batches.count, self._data(client)[2:])]
+        return replace(found, held_out=held[0], validation=held[1])
+
+    def _drawn_anew(self) -> Any:
+        seeds.seed_globals(self.settings.seed, "other test data")
+        return self.task.test_data()
 
     def _load_data(self, client: int) -> tuple[Dataset[Any], ...]:
         """All of a client's data, and then each part of its `Split`."""
         seeds.seed_globals(self.settings.seed, "data", client)
         data = _examples(self.task.train_data(client))
-        size, told = batches.count(data), self.task.holdout_split(client)
-        split = Split(*told) if told else splits.at_client(np.arange(size), client, self.settings)
+        split = Split(np.arange(0), np.arange(0))
+        if told := self.task.holdout_split(client):
+            split = Split(*told)
+        elif splits.any_at_clients(self.settings):
+            split = splits.at_client(
+                self._whose(client, batches.count(data)), client, self.settings
+            )
         if not len(split.held) + len(split.validation):
             return data, data, Subset(data, []), Subset(data, [])
         return data, *(Subset(data, part.tolist()) for part in split)
