@@ -1,9 +1,11 @@
 """Reducers turn a round's accepted replies into one vector for each part."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from fedbloom.core import robust
 from fedbloom.core.algorithm import Algorithm, overrides
@@ -92,8 +94,13 @@ class Robust(Sum):
     def reduce(self, weight: float) -> tuple[dict[str, Vector], float]:
         updates = robust.Updates(self._rows.pop("update"))
         parts = {name: robust.median(robust.Updates(rows)) for name, rows in self._rows.items()}
-        updates = updates.mixed(self._bad) if self._mixing else updates
-        return parts | {"update": self._combine(updates, self._bad)}, weight
+        # These products are small. More threads only wait for cores that are busy training.
+        with _libraries().limit(limits=1, user_api="blas"):
+            updates = updates.mixed(self._bad) if self._mixing else updates
+            return parts | {"update": self._combine(updates, self._bad)}, weight
+
+
+_libraries = cache(ThreadpoolController)
 
 
 def reducer_for(algorithm: Algorithm) -> Sum:
