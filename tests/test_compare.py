@@ -11,6 +11,7 @@ from scipy import stats
 
 from fedbloom import compare, simulate
 from fedbloom.algorithms.fedprox import FedProx
+from fedbloom.comparison import findings
 from fedbloom.comparison.intervals import Difference
 from fedbloom.comparison.outcomes import Outcome, groups_of
 from fedbloom.comparison.plan import Plan
@@ -151,7 +152,7 @@ def run(*accuracies, validation=None, **known):
 
 def test_rounds_to_the_target_say_how_many_runs_got_there():
     runs = [[run(0.5, 0.9, 0.7), run(0.1, 0.2, 0.3)]]
-    (cells,) = summed_up(runs, 0.8, algorithms=["fedavg"]).table().rows
+    (cells,) = findings.table(summed_up(runs, 0.8, algorithms=["fedavg"])).rows
     assert cells == ["fedavg", "2", "50.0 ± 28.3%", "60.0 ± 42.4%", "2.0 (1 of 2)"]
 
 
@@ -365,3 +366,9 @@ def test_options_override_all_of_a_file_whose_paths_start_at_it(cli):
     options[1] = "local,fedavg"  # which needs other examples held out than the stored run has
     assert "nothing was run" in cli("compare", "sub/c.toml", *options)[2]
     assert RunFolder(Path("c")).inner_runs() == [folder]
+
+
+def test_the_one_seed_that_did_not_diverge_does_not_make_a_method_the_best():
+    runs = [[run(0.9), run(0.1, diverged=True)], [run(0.7), run(0.8)]]
+    first, *_ = findings.finding(summed_up(runs, algorithms=["scaffold", "fedavg"]))
+    assert first.startswith("fedavg has the best accuracy")

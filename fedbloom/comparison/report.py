@@ -9,6 +9,7 @@ from typing import Any
 import tomli_w
 
 from fedbloom import files
+from fedbloom.comparison import findings
 from fedbloom.comparison.gains import Gains
 from fedbloom.comparison.outcomes import Group, Outcome, mean
 from fedbloom.comparison.summary import Summary
@@ -61,7 +62,7 @@ def write(out: Path, asked: Mapping[str, Any], summary: Summary, warn: Warn) -> 
     groups, runs = summary.groups, [r for group in summary.groups for r in group.runs.values()]
     noun = "site" if any(outcome.named for outcome in runs) else "client"
     gains = Gains(groups, summary.metric, sorted({name for r in runs for name in r.silent}))
-    finding = gains.finding(noun) + summary.finding()
+    finding = gains.finding(noun) + findings.finding(summary)
     if gains.all and any(outcome.dealt for outcome in runs):
         finding.append("Each seed deals the examples anew, so a client is not the same in each.")
     if any(group.first.settings.private for group in groups):
@@ -86,14 +87,14 @@ def write(out: Path, asked: Mapping[str, Any], summary: Summary, warn: Warn) -> 
     for name in (name for name in rows if rows[name]):
         write_csv(out / name, with_header(rows[name]))
 
-    by_site, choices = gains.tables(noun), [*filter(None, [summary.choices()])]
-    tables = [summary.table(), *choices, *by_site]
+    by_site, choices = gains.tables(noun), [*filter(None, [findings.choices(summary)])]
+    tables = [findings.table(summary), *choices, *by_site]
     texts = [
         *(table.text(for_markdown) for table in tables),
         *(f"{for_markdown(x)}\n" for x in finding),
     ]
     files.write(out / "summary.md", "\n".join(texts))
-    for_paper = [summary.table(brief=True), *choices, *gains.tables(noun, brief=True)]
+    for_paper = [findings.table(summary, brief=True), *choices, *gains.tables(noun, brief=True)]
     files.write(out / "summary.tex", "\n".join(table.latex() for table in for_paper))
     panels = curves.of_groups(_histories(groups), [summary.side])
     for name in ("compare.png", "compare.pdf"):
