@@ -60,7 +60,7 @@ RUNS = [
     Run("device, the same, FedNova", "device", {"release": 5}, f"{USUAL}\nalgorithm = 'fednova'"),
     Run("device, SCAFFOLD", "device", {"release": 3}, "algorithm = 'scaffold'"),
     Run("fedbloom run", "run", {"release": 2}),
-    Run("the README's compare", f"compare {COMPARE}", {"release": 3}),
+    Run("compare on digits", f"compare {COMPARE}", {"release": 3}),
     Run("silo, --engine flower", "silo", {"Flower": 7}, engine="flower"),
 ]
 
