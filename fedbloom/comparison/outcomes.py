@@ -31,18 +31,17 @@ class Outcome:
     @classmethod
     def before(cls, workload: Workload) -> Self:
         s, survey, names = workload.settings, workload.survey, workload.client_names
-        allowed = () if survey.scored is None or not s.fraction_evaluate else survey.scored
         return cls(
             patient=bool(s.patience),
             test_checksum=survey.test_checksum,
             account=workload.account(),
             named=bool(names),
             dealt=not (names or s.task),
-            silent=[name for name, may in zip(names, allowed, strict=False) if not may],
+            silent=workload.silent() if s.fraction_evaluate else (),
         )
 
     def after(self, folder: RunFolder) -> Self:
-        diverged = (folder.summary() or {}).get("status") == "diverged"
+        diverged = folder.diverged()
         history = folder.history()
 
         def rows(name: str, key: str) -> list[Row]:

@@ -113,7 +113,7 @@ def needs(variants: list[Variant], base: Mapping[str, Any]) -> dict[str, Any]:
 def _varied(plan: Plan, entry: Entry) -> tuple[dict[str, list[Any]], ...]:
     """The sweep and the grid. What an algorithm says itself takes the place of the shared ones."""
     own = {*entry.settings, *entry.sweep, *entry.grid}
-    with suppress(SettingsError):  # `_variant` tells of it
+    with suppress(SettingsError):  # `_Maker` tells of it
         own |= {f"{OPTIONS}.{name}" for name in _options(entry.settings)}
     pairs = (plan.sweep, entry.sweep), (plan.grid, entry.grid)
     return tuple({k: v for k, v in shared.items() if k not in own} | its for shared, its in pairs)

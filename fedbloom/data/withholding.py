@@ -20,7 +20,7 @@ def patients(listing: Listing, rows: Vector, settings: Settings) -> Vector:
 
 
 def count(whose: Vector) -> int:
-    return len(np.unique(whose))
+    return int(np.count_nonzero(np.bincount(whose)))
 
 
 def common(texts: Texts, rows: Vector, whose: Vector, least: int) -> dict[str, int]:
@@ -60,10 +60,10 @@ def summed(whose: Vector, least: int, distances: Vector, within: Vector) -> Vect
     Two windows' sums differ by those who lie beyond one of them. So the next farthest are left
     out with those, up to a multiple of `least`.
     """
-    if beyond := int(np.count_nonzero(np.bincount(whose[~within & ~np.isnan(distances)]))):
+    if beyond := count(whose[~within & ~np.isnan(distances)]):
         farthest = np.full(whose.max() + 1, -1.0)
         np.maximum.at(farthest, whose, np.nan_to_num(distances, nan=-1.0))
         out, kept = min(-(-beyond // least) * least, len(farthest)), np.ones(len(farthest), bool)
         kept[np.argpartition(-farthest, out - 1)[:out]] = False
         within = within & kept[whose]
-    return within & (np.count_nonzero(np.bincount(whose[within])) >= least)
+    return within & (count(whose[within]) >= least)

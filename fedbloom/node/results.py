@@ -12,6 +12,7 @@ from fedbloom.data import account
 from fedbloom.node.loaded import Loaded
 from fedbloom.reports import run
 from fedbloom.runs.folder import Row, RunFolder, with_header, write_csv
+from fedbloom.runs.scores import column_of
 from fedbloom.tasks import batches
 from fedbloom.tasks.metrics import Tally
 
@@ -20,7 +21,7 @@ _SCORES = "scores.jsonl"  # in the site's state of the run
 
 def remember(state: Path, round_: int, scores: Mapping[str, float]) -> None:
     """For the curves of its report."""
-    row = {"round": round_} | {f"client-{name}": value for name, value in scores.items()}
+    row = {"round": round_} | {column_of("client", name): value for name, value in scores.items()}
     with (state / _SCORES).open("a", encoding="utf-8") as file:
         file.write(f"\n{json.dumps(row)}")
 

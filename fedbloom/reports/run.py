@@ -32,11 +32,9 @@ def against_guessing(tally: Tally, classes: Sequence[str]) -> list[str]:
     """A warning, if the model does no better than the answer that needs no model."""
     if "hits" in tally.sums and (count := tally.sums["true"].sum()):
         share = tally.sums["true"].max() / count
-        gain, chance = (
-            tally.sums["hits"].sum() / count - share,
-            (share * (1 - share) / count) ** 0.5,
-        )
-        name = tally.class_table(classes)[1 + int(tally.sums["true"].argmax())][0]
+        gain = tally.sums["hits"].sum() / count - share
+        chance = (share * (1 - share) / count) ** 0.5
+        name = tally.class_names(classes)[int(tally.sums["true"].argmax())]
         guess = f"the commonest answer, {name!r}, which is right for {share:.1%}"
     elif "errors" in tally.sums and "r2" in (scores := tally.scores()):
         gain, chance, guess = scores["r2"], 1 / tally.count, "the mean of the labels"

@@ -161,6 +161,9 @@ class RunFolder:
             return dict(json.loads((self.path / "summary.json").read_bytes()))
         return None
 
+    def diverged(self) -> bool:
+        return (self.summary() or {}).get("status") == "diverged"
+
     def history(self) -> list[Row]:
         return self.rows("metrics.csv")
 

@@ -21,7 +21,7 @@ def groups_in(folders: Sequence[Path]) -> dict[str, list[list[Row]]]:
         named |= {prefix + name: runs for name, runs in own.items()}
     found = {}
     for name, runs in named.items():
-        lost = [run for run in runs if (run.summary() or {}).get("status") == "diverged"]
+        lost = [run for run in runs if run.diverged()]
         drawn = [run.history() for run in runs if run not in lost or len(runs) == 1]
         found[with_losses(name, len(lost))] = drawn
     return found

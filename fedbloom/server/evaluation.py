@@ -55,15 +55,12 @@ class Evaluation:
         return row | _columns("validation", validated)
 
     def remarks(self) -> Iterator[str]:
-        s, survey = self.workload.settings, self.workload.survey
-        parts = {"hold out": (s.fraction_evaluate, survey.scored)}
-        parts["validate on"] = (s.validation_share and not s.private, survey.validated)
-        for verb, (asked, allowed) in parts.items():
-            if asked and allowed is not None and not allowed.all():
-                known = self.workload.client_names
-                names = ", ".join(
-                    name for name, may in zip(known, allowed, strict=False) if not may
-                )
+        s = self.workload.settings
+        for verb, validating, asked in (
+            ("hold out", False, s.fraction_evaluate),
+            ("validate on", True, s.validation_share and not s.private),
+        ):
+            if asked and (names := ", ".join(self.workload.silent(validating))):
                 yield f"These clients {verb} fewer than min-examples, and send no scores: {names}."
         if self._sizes[False].any() and not self._cohort(1, False):
             yield "Under secure aggregation, the clients' scores need two or more of them."

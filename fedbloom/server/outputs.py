@@ -86,18 +86,14 @@ def _finding(history: Sequence[Row], evaluation: Evaluation) -> list[str]:
 
 
 def _plot(folder: RunFolder, history: Sequence[Row], evaluation: Evaluation) -> None:
-    workload, tally, note, path = (
-        evaluation.workload,
-        evaluation.tally,
-        evaluation.note,
-        folder.path,
-    )
+    workload, tally = evaluation.workload, evaluation.tally
+    note, path = evaluation.note, folder.path
     classes, survey = workload.task.classes, workload.survey
     curves.save(path / "curves.png", curves.of_run(history), note, heading(workload.settings))
     if not workload.settings.private:  # it shows the clients' data without noise
         plots.partition(path / "partition.png", survey.sizes, survey.labels, classes, note)
     if tally and "confusion" in tally.sums:
-        names = [name for name, *_ in tally.class_table(classes)[1:]]
+        names = tally.class_names(classes)
         plots.confusion(path / "confusion.png", tally.sums["confusion"], names, note)
 
 

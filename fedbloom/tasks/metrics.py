@@ -108,12 +108,15 @@ class Tally:
     def _joined(self) -> list[Vector]:
         return [*map(np.concatenate, zip(*self.unranked, strict=True))]
 
+    def class_names(self, names: Sequence[str]) -> Sequence[str]:
+        """Classes are numbered unless `names` has one for each."""
+        return names if len(names) == self.classes else [*map(str, range(self.classes))]
+
     def class_table(self, names: Sequence[str]) -> list[tuple[Any, ...]]:
-        """With its header. Classes are numbered unless `names` has one for each."""
+        """With its header."""
         table = self.per_class()
-        names = names if len(names) == self.classes else [*map(str, range(self.classes))]
-        rows = zip(names, *(column.tolist() for column in table.values()), strict=True)
-        return [("class", *table), *rows]
+        columns = (column.tolist() for column in table.values())
+        return [("class", *table), *zip(self.class_names(names), *columns, strict=True)]
 
     def per_class(self) -> dict[str, Vector]:
         hits, true, predicted = (self.sums[name] for name in ("hits", "true", "predicted"))

@@ -252,8 +252,17 @@ class Workload:
 
     def scored_sizes(self, validating: bool = False) -> Vector:
         """Without the examples of sites that have too few to send their scores."""
-        allowed = self.survey.validated if validating else self.survey.scored
+        allowed = self._may_tell(validating)
         return self.held_out_sizes(validating) * (1 if allowed is None else allowed)
+
+    def silent(self, validating: bool = False) -> list[str]:
+        """The names of those sites."""
+        if (allowed := self._may_tell(validating)) is None:
+            return []
+        return [name for name, may in zip(self.client_names, allowed, strict=False) if not may]
+
+    def _may_tell(self, validating: bool) -> Vector | None:
+        return self.survey.validated if validating else self.survey.scored
 
     @property
     def test_data(self) -> Dataset[Any] | None:
