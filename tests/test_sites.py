@@ -12,7 +12,8 @@ import pytest
 import tomli_w
 import torch
 from federations import Blobs, blobs, distance
-from kits import deploy, edit
+from flwr.app import RecordDict
+from kits import deploy, edit, sent
 from PIL import Image
 from samples import (
     POOLED,
@@ -25,8 +26,9 @@ from samples import (
     write,
 )
 
-from fedbloom import predict, simulate
+from fedbloom import jobs, predict, simulate
 from fedbloom.config import read_toml
+from fedbloom.core.round import Round
 from fedbloom.deploy import keys
 from fedbloom.deploy.kit import ServerFile, SiteFile
 from fedbloom.errors import DataError, QuorumError
@@ -372,3 +374,35 @@ def test_what_one_site_leaves_out_or_ignores_is_as_in_the_folder(init):
     init("--ignore-columns", "extra", sites="a=set/a.csv,b=set/b.csv")
     settings = {"rounds": 3, "fraction_evaluate": 1, "test_fraction": 0, "ignore_columns": "extra"}
     assert distance(deploy()[0], simulate(dataset="set", **settings).state_dict) < 1e-6
+
+
+def stop_after_first_sum(lost):
+    """The server dies once it has unmasked round 1, before its checkpoint."""
+    folder = RunFolder(Path("kit/server/run").absolute())
+
+    def die(*_):
+        raise KeyboardInterrupt
+
+    def lose(message):
+        if jobs.job_in(message).kind == "train" and jobs.job_in(message).clients == lost:
+            message.content = RecordDict()
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Round, "close", die)
+        deploy(out=str(folder.path), tamper=lose)
+    return folder
+
+
+def test_a_sum_is_not_repeated_without_a_site_that_was_in_it(init):
+    init("--node-timeout", 0.1)
+    folder = stop_after_first_sum([])
+    with pytest.raises(QuorumError, match="cannot be repeated without west"):
+        deploy(folder=folder, offline=["west"])
+    assert [(x["kind"], x["stage"]) for x in sent("north")].count(("train", "unmask")) == 1
+    assert distance(deploy(folder=folder)[0], deploy()[0]) == 0
+
+
+def test_nor_with_one_that_was_not(init):
+    init()
+    deploy(folder=(folder := stop_after_first_sum([2])))
+    assert [row["clients"] for row in folder.history()] == [2, 3, 3]

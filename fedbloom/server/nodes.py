@@ -22,6 +22,7 @@ from fedbloom.errors import (
     one_line,
 )
 from fedbloom.jobs import Job
+from fedbloom.server.past_sums import PastSums
 from fedbloom.settings import Settings
 from fedbloom.tasks.workload import Workload
 
@@ -34,6 +35,7 @@ class Nodes:
     """Simulated nodes, any of which can host any client."""
 
     signed = False  # whether they sign what they send in secure aggregation
+    past_sums: PastSums | None = None
     poll_interval = 0.002
     grace = 30.0  # seconds that a node may need besides its clients' time
     expiry = _YEAR  # how long after its deadline a node can still be working

@@ -16,6 +16,7 @@ from fedbloom.server.nodes import Nodes, Work
 from fedbloom.settings import Settings
 
 _LEFT = "it left secure aggregation"
+_LATE = "this sum is a repeat, and it was not in the first"
 
 
 def threshold(nodes: int, settings: Settings) -> int:
@@ -36,6 +37,7 @@ def add(
     try:
         return attempt.run(model, config)
     except _TooFewError:
+        attempt.check_repeat()
         cause = f"secure aggregation needs {attempt.needed} of the {planned} nodes, and had fewer"
     except (OverflowError, KeyError, ValueError):
         cause = "a node's shares in secure aggregation were wrong"
@@ -52,13 +54,22 @@ class _Sum:
         self.nodes, self.seconds = nodes, seconds
         self.needed, self.failures = needed, dict[int, str]()
         self.parties = {nodes.party(node, i): (node, job) for i, (node, job) in enumerate(work)}
+        self.job, self.past = (work[0][1], nodes.past_sums) if work else (Job(kind="masks"), None)
+        self.present = set(self.parties)  # those that have answered every stage so far
+
+    def check_repeat(self) -> None:
+        if self.past:
+            self.past.check(self.job, self.present)
 
     def run(self, model: Model, config: Config) -> Reply:
         self._need(self.parties)
         work = [(n, job.model_copy(update={"party": u})) for u, (n, job) in self.parties.items()]
         replies = self.nodes.ask(work, model, config, self.seconds)
         first = {u: (reply, step) for u, reply, step in self._steps(self.parties, replies)}
-        roster = self._roster({u: step for u, (_, step) in first.items()})
+        allowed = (self.past and self.past.earlier(self.job)) or first
+        for late in first.keys() - allowed:
+            self.failures |= dict.fromkeys(self.parties[late][1].clients, _LATE)
+        roster = self._roster({u: step for u, (_, step) in first.items() if u in allowed})
 
         sealed = {u: step.sealed for u, _, step in self._ask(roster.keys, lambda _: roster)}
         sealed = {u: own for u, own in sealed.items() if own.keys() == roster.keys.keys() - {u}}
@@ -73,6 +84,8 @@ class _Sum:
                 total += vector
                 survivors.append(party)
 
+        self.present = set(survivors)
+        self.check_repeat()
         told, asked = Step(stage="confirm", survivors=survivors), survivors
         # Whoever leaves from now on is in the sum all the same.
         if self.nodes.signed:
@@ -80,6 +93,8 @@ class _Sum:
                 u: step.signatures.get(u, b"") for u, _, step in self._ask(asked, lambda _: told)
             }
             told, asked = Step(signatures=signed), list(signed)
+        if self.past:
+            self.past.keep(self.job, survivors)
         told.stage = "unmask"
         shares = {u: step for u, _, step in self._ask(asked, lambda _: told)}
         self._need(shares)
@@ -124,6 +139,7 @@ class _Sum:
                 step = Step.of(reply.notes["masks"])
             if step is None:
                 self.failures |= reply.failures
+                self.present.discard(party)
             else:
                 yield party, reply, step
 

@@ -28,6 +28,7 @@ from fedbloom.runs.folder import RunFolder
 from fedbloom.runs.progress import Listener
 from fedbloom.server import secure
 from fedbloom.server.nodes import Nodes, Work
+from fedbloom.server.past_sums import PastSums
 from fedbloom.settings import SITES, Settings
 from fedbloom.tasks import consensus
 from fedbloom.tasks.survey import Survey
@@ -98,6 +99,7 @@ class Sites(Nodes):
         self.names, self.node_ids = list(members), [member.node for member in members.values()]
         self.keys = {name: member.key for name, member in members.items()}
         self.schema, self.listener = agreement.data if agreement else None, tell
+        self.past_sums = PastSums(folder.path / "checkpoint/sums.json", self.names)
         self.code = sources.of_settings(self.settings)
         self._states, self._looked = dict[str, str](), 0.0
 
