@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,9 +64,9 @@ class Tasks:
         )
 
     def server_token(self, run_id: int) -> str:
-        """For that run's ServerApp. Any other run that was submitted is never started."""
+        """For that run's ServerApp or simulation. Any other that was submitted never starts."""
         while True:
-            claimed = self._claim("flwr-serverapp")
+            claimed = self._claim("flwr-serverapp", "flwr-simulation")
             if not claimed.token or claimed.task.run_id == run_id:
                 return str(claimed.token)
 
@@ -109,10 +108,10 @@ class Tasks:
             finally:
                 heart.stop()
 
-    def _claim(self, kind: str) -> Any:
+    def _claim(self, *kinds: str) -> Any:
         from flwr.proto.runtime_pb2 import AcquireTaskRequest
 
-        return self._executor.AcquireTask(AcquireTaskRequest(supported_task_types=[kind]))
+        return self._executor.AcquireTask(AcquireTaskRequest(supported_task_types=kinds))
 
     def _client(self, interceptor: Any) -> Any:
         from flwr.supercore.runtime import RuntimeHttpClient
@@ -133,10 +132,8 @@ def _supernode() -> None:
 
 
 def _serverapp() -> None:
-    """Its token comes in a file, as every user of the machine can read a command line."""
     from flwr.superlink.cli.flwr_serverapp import flwr_serverapp
 
-    sys.argv.append(f"--token={Path(sys.argv.pop(1)).read_text()}")
     flwr_serverapp()
 
 

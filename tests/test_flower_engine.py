@@ -1,6 +1,7 @@
 """Runs on Flower's real simulation engine. Each start takes many seconds, so each checks much."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from federations import Blobs, Bowls, distance, quick, same
 
 from fedbloom import simulate
 from fedbloom.clients import LocalRule
+from fedbloom.engines import bundle, superlink
 from fedbloom.runs.folder import RunFolder
 from fedbloom.strategies import FedAvg
 
@@ -83,6 +85,19 @@ class Slow(Blobs):
 """
 
 
+def submit_as_another_user(process):
+    """A run whose code would leave a file. The engine goes on for a while after that."""
+    commands = [" ".join(p.cmdline()) for p in psutil.Process(process.pid).children(True)]
+    port = next(re.search(r"--port (\d+)", c)[1] for c in commands if "flower-superlink" in c)
+    superlink.connect(Path("other"), address=f"127.0.0.1:{port}", insecure=True)
+    bundle.write_app(Path("other-app"), {})
+    planted = str(Path.cwd() / "planted")
+    Path("other-app/flower_apps.py").write_text(f"server = client = open({planted!r}, 'w')")
+    env = superlink.environment(Path("other").absolute())
+    subprocess.run(["flwr", "run", "other-app"], env=env, check=True)
+    assert not any("flower-superexec" in command for command in commands)
+
+
 def test_a_hanging_client_is_left_out_and_ctrl_c_stops_everything(survivors, cli):
     Path("slow.py").write_text(SLOW_TASK)
     command = "fedbloom run --task slow:Slow --engine flower --algorithm scaffold --out run"
@@ -99,12 +114,14 @@ def test_a_hanging_client_is_left_out_and_ctrl_c_stops_everything(survivors, cli
                 for connection in child.net_connections()
                 if connection.status == psutil.CONN_LISTEN
             }
+            submit_as_another_user(process)
         finally:
             process.send_signal(signal.SIGINT)
         err = process.communicate(timeout=60)[1]
     assert (process.returncode, "fedbloom resume" in err) == (130, True)
     assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert survivors() == []
+    assert not Path("planted").exists()
     history = RunFolder(Path("run")).history()
     assert [(row["clients"], row["failed"]) for row in history[:3]] == [(4, 1), (5, 0), (5, 0)]
     assert cli("resume", "run", "--rounds", len(history) + 2)[0] == 0

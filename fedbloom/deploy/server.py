@@ -1,15 +1,10 @@
 """Starts the server's side of a kit, and follows its run to the end."""
 
-import json
-import os
 import pickle
-import secrets
-import subprocess
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -79,46 +74,23 @@ def _serve(
     }
     (scratch / "caddy.json").write_text(proxy.config(home, server, port, fingerprints))
     bundle.write_app(scratch / "app", {})
-    # It runs no bundle by itself, so a run that another user of this machine submits never starts.
-    (scratch / "secret").write_bytes(secret := secrets.token_bytes(32))
-    link = f"flower-superlink --host 127.0.0.1 --port {port} --enable-supernode-auth".split()
-    link += ["--isolation=process", f"--superexec-auth-secret-file={scratch / 'secret'}"]
-    link += ["--ssl-ca-certfile", ca, "--ssl-certfile", str(home / "server.pem")]
-    link += ["--ssl-keyfile", str(home / "server.key")]
+    options = ["--enable-supernode-auth", *superlink.closed(scratch), "--ssl-ca-certfile", ca]
+    options += [f"--ssl-certfile={home / 'server.pem'}", f"--ssl-keyfile={home / 'server.key'}"]
 
     with ExitStack() as stack:
-        running = [stack.enter_context(guarded(link, env, log, str(scratch)))]
-        superlink.wait_for_port(port, running[0], log)
+        link = stack.enter_context(superlink.started(scratch, log, env, port, options))
         commands = [["supernode", "register", str(home / f"sites/{n}.pub")] for n in server.sites]
         with ThreadPoolExecutor(8) as pool:
-            run, *nodes = pool.map(partial(_flwr, env), [["run", str(scratch / "app")], *commands])
+            run, *nodes = pool.map(link.ask, [["run", str(scratch / "app")], *commands])
         members = {
             name: sites.Member(int(told["node-id"]), keys.public(home / f"sites/{name}.pub"))
             for name, told in zip(server.sites, nodes, strict=True)
         }
         handover.give(scratch, pickle.dumps({"folder": folder, "sites": members}))
-        os.environ["no_proxy"] = env["no_proxy"]  # for this process's own requests to it
-        tasks = flower_private.Tasks(port, secret, Path(ca).read_bytes())
-        (scratch / "token").write_text(tasks.server_token(int(run["run-id"])))
-        app = [
-            sys.executable,
-            "-P",
-            "-m",
-            flower_private.__name__,
-            "serverapp",
-            str(scratch / "token"),
-        ]
-        app += [f"--runtime-api-address=127.0.0.1:{port}", f"--root-certificates={ca}"]
+        app = [sys.executable, "-P", "-m", flower_private.__name__, "serverapp"]
+        app += [*link.claim(scratch, run, Path(ca).read_bytes()), f"--root-certificates={ca}"]
+        running = [link.process]
         for command in (["caddy", "run", "--config", str(scratch / "caddy.json")], app):
             running.append(stack.enter_context(guarded(command, env, log)))
         listener({"note": f"The sites can connect to {server.address}."})
         flower.follow(scratch, running, log, listener)
-
-
-def _flwr(env: Mapping[str, str], arguments: list[str]) -> Any:
-    command = ["flwr", *arguments, "--format", "json"]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    with suppress(ValueError):
-        if (told := json.loads(done.stdout)).get("success"):
-            return told
-    raise EngineError(f"`flwr {' '.join(arguments)}` failed: {done.stdout}{done.stderr}")

@@ -1,4 +1,4 @@
-"""The flower engine: drives `flwr run` through a private SuperLink, and restarts it if it dies."""
+"""The flower engine: runs Flower's simulation on a private SuperLink, again if it dies."""
 
 import importlib.util
 import json
@@ -77,13 +77,12 @@ def _attempt(
     scratch, log = superlink.new_scratch(), folder.path / "engine.log"
     extra = handover.give(scratch, things)
     bundle.write_app(scratch / "app", {})
-    command = ["flwr", "run", str(scratch / "app"), "--stream"]
-    command += ["--federation-config", resources]
-    with (
-        superlink.private(scratch, scratch / "superlink.log", extra, address) as link,
-        guarded(command, link.env, log) as stream,
-    ):
-        follow(scratch, [link.process, stream], log, tell)
+    closed = superlink.closed(scratch)
+    with superlink.private(scratch, scratch / "superlink.log", extra, address, closed) as link:
+        submitted = link.ask(["run", str(scratch / "app"), "--federation-config", resources])
+        command = ["flwr-simulation", "--insecure", *link.claim(scratch, submitted)]
+        with guarded(command, link.env, log) as simulation:
+            follow(scratch, [link.process, simulation], log, tell)
 
 
 def _resources(settings: Settings, cluster_has: dict[str, float] | None, most: int) -> str:

@@ -6,7 +6,9 @@ environment of the first. To run a `flwr` command against a private one:
     python -m fedbloom.engines.superlink flwr run . --stream
 """
 
+import json
 import os
+import secrets
 import site
 import socket
 import subprocess
@@ -14,14 +16,15 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
-from fedbloom import handover
+from fedbloom import flower_private, handover
 from fedbloom.engines.guard import guarded
 from fedbloom.errors import EngineError
 
@@ -81,13 +84,53 @@ def new_scratch() -> Path:
 class SuperLink:
     env: dict[str, str]  # under which `flwr` talks to it
     process: subprocess.Popen[bytes]
+    port: int
+
+    def ask(self, arguments: list[str]) -> Any:
+        """What a `flwr` command answers."""
+        command = ["flwr", *arguments, "--format", "json"]
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True, check=False)
+        with suppress(ValueError):
+            if (told := json.loads(done.stdout)).get("success"):
+                return told
+        raise EngineError(f"`flwr {' '.join(arguments)}` failed: {done.stdout}{done.stderr}")
+
+    def claim(self, scratch: Path, run: Mapping[str, Any], trust: bytes | None = None) -> list[str]:
+        """The options with which Flower's program executes a run that was submitted to it.
+
+        The token goes in a file, as every user of the machine can read a command line.
+        """
+        os.environ["no_proxy"] = self.env["no_proxy"]  # for this process's own requests
+        tasks = flower_private.Tasks(self.port, (scratch / "secret").read_bytes(), trust)
+        (token := scratch / "token").write_text(tasks.server_token(int(run["run-id"])))
+        return [f"--token-file={token}", f"--runtime-api-address=127.0.0.1:{self.port}"]
+
+
+def closed(scratch: Path) -> list[str]:
+    """Options under which a SuperLink starts only what we `claim`, and no other user's run."""
+    (secret := scratch / "secret").write_bytes(secrets.token_bytes(32))
+    return ["--isolation=process", f"--superexec-auth-secret-file={secret}"]
 
 
 @contextmanager
-def private(
-    scratch: Path, log: Path, extra: Mapping[str, str], ray_address: str = ""
+def started(
+    scratch: Path, log: Path, env: dict[str, str], port: int, options: Sequence[str]
 ) -> Iterator[SuperLink]:
-    """A SuperLink for simulations. It removes `scratch` when it ends."""
+    """It removes `scratch` when it ends."""
+    command = ["flower-superlink", "--host", "127.0.0.1", "--port", str(port), *options]
+    with guarded(command, env, log, str(scratch)) as process:
+        wait_for_port(port, process, log)
+        yield SuperLink(env, process, port)
+
+
+def private(
+    scratch: Path,
+    log: Path,
+    extra: Mapping[str, str],
+    ray_address: str = "",
+    options: Sequence[str] = (),
+) -> AbstractContextManager[SuperLink]:
+    """A SuperLink for simulations."""
     port = free_port()
     connect(scratch / "flwr", address=f"127.0.0.1:{port}", insecure=True)
     # Without this file in its home, Ray asks the cloud metadata addresses where it runs.
@@ -102,10 +145,8 @@ def private(
     }
     if not ray_address:  # with the first of these Ray takes 127.0.0.1 as its address, on Linux too
         env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": str(scratch)}
-    command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
-    with guarded([*command, "--port", str(port)], env, log, str(scratch)) as process:
-        wait_for_port(port, process, log)
-        yield SuperLink(env, process)
+        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    return started(scratch, log, env, port, ["--insecure", "--simulation", *options])
 
 
 if __name__ == "__main__":
