@@ -71,6 +71,32 @@ def test_a_rich_loop_follows_the_papers(algorithm, kind, given):
     assert_follows(followed(algorithm, make, optimizer, loop, 1 / 8, given), expected)
 
 
+@pytest.mark.parametrize("then", [0, 2], ids=["at the end", "and goes on"])
+def test_fednova_does_not_count_the_steps_that_a_loop_takes_back(then):
+    def run(wasted):
+        def client(model, index, message, context):
+            inputs, labels = blobs(SIZES[index], index).tensors
+
+            def train(steps):
+                optimizer = SGD(model.parameters(), 0.05, momentum=0.9)
+                for _ in range(steps):
+                    optimizer.zero_grad()
+                    nn.functional.cross_entropy(model(inputs), labels).backward()
+                    optimizer.step()
+
+            with local_training(model, None, message, context) as training:
+                train(3)
+                best = copy.deepcopy(model.state_dict())
+                train(wasted * index)
+                model.load_state_dict(best)
+                train(then)
+            return training.reply(SIZES[index])
+
+        return in_an_app("fednova", small, client)
+
+    assert_follows(run(4), run(0))
+
+
 def halve(optimizer):
     for parameter in optimizer.param_groups[0]["params"]:
         parameter.grad = parameter.grad / 2

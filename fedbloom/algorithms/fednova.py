@@ -16,6 +16,7 @@ class NormalisedUpdate(LocalRule):
 
     name = "fednova"
     only_counts = True
+    path_counts = ("a",)
 
     def begin(self) -> None:
         self.a: dict[int, float] = {}  # by the id of a parameter, or of a group for all its steps

@@ -79,6 +79,7 @@ class LocalRule:
     stateless: ClassVar[bool] = False  # keeps nothing between rounds; it is not inherited
     only_counts: ClassVar[bool] = False  # its `before_step` needs no gradient; it is not inherited
     covers_personal: ClassVar[bool] = False  # its `parameters` include those; it is not inherited
+    path_counts: ClassVar[tuple[str, ...]] = ()  # attributes that go back when a loop's model does
     needs_features: ClassVar[bool] = False  # its term has no effect unless those are trained
 
     model: "torch.nn.Module"

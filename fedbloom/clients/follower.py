@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from fedbloom.algorithms.rule import Correction, LocalRule
+from fedbloom.clients.rewind import Rewind
 from fedbloom.models import wrappers
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -21,7 +22,10 @@ _SEARCHING: set["Follower"] = set()
 class Follower:
     """`begin` is called when the first optimizer is known."""
 
-    def __init__(self, rule: LocalRule, plain: bool, begin: Callable[[], Correction]) -> None:
+    def __init__(
+        self, rule: LocalRule, plain: bool, begin: Callable[[], Correction], own_loop: bool
+    ) -> None:
+        self._rewind = Rewind(rule) if own_loop and rule.path_counts else None
         self.rule, self._plain, self._begin, self.correction = rule, plain, begin, Correction()
         self._positions: dict[Optimizer, dict[int, int]] = {}  # in the rule, of what each may train
         self._depths: Counter[Optimizer] = Counter()  # how many of its `step`s are running
@@ -40,6 +44,11 @@ class Follower:
         for handle in self._handles:
             handle.remove()
 
+    def catch_up(self) -> None:
+        """With a loop that may have gone back to an earlier model."""
+        if self._rewind:
+            self._rewind.catch_up()
+
     def follow(self, optimizer: Optimizer) -> None:
         if optimizer in self._positions:
             return
@@ -51,6 +60,8 @@ class Follower:
             self.rule.optimizer = optimizer
             self.correction = self._begin()
         self._positions[optimizer] = positions
+        if self._rewind:
+            self._handles.append(optimizer.register_step_post_hook(self._rewind.mark))
         if len(_steps(type(optimizer))) == 1:  # type: ignore[arg-type]
             self._handles.append(optimizer.register_step_pre_hook(self._on_step))
         else:
@@ -87,6 +98,7 @@ class Follower:
 
     def _apply(self, optimizer: Optimizer) -> None:
         """A group without any gradient is idle. In the others, no gradient means one of zero."""
+        self.catch_up()
         rule, positions = self.rule, self._positions[optimizer]
         rule.stepping = {
             positions[id(p)]: group

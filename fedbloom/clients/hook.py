@@ -87,7 +87,7 @@ class LocalTraining(Generic[ReplyT]):
         self._shared = tensors.Shared(ruled)
         self.rule = self._kind(self._shared, self._config, self._store)
         self._offer(self.rule)
-        self.follower = Follower(self.rule, self._plain, self._begin)
+        self.follower = Follower(self.rule, self._plain, self._begin, self._objective is None)
         self.follower.start(given)
         return self
 
@@ -121,6 +121,7 @@ class LocalTraining(Generic[ReplyT]):
         before, after = dict(zip(self._tensors, self._arrays, strict=True)), self._trained()
         if not self._plain:
             self._check_followed(before)
+            self.follower.catch_up()
         self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
         changes = self._layout.changes(before, after, self._shared.dtype)
         parts = {**self.rule.reply(changes["update"]), "buffers": changes["buffers"]}
