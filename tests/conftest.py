@@ -25,6 +25,7 @@ os.environ |= {
     "LOKY_MAX_CPU_COUNT": "1",  # tests run side by side, so only those that ask get workers
     "NUMBA_CACHE_DIR": str(Path(__file__).parents[1] / ".pytest_cache/kernels"),
 }
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # DataParallel and Trainer would take a GPU
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded",

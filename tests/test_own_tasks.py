@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from federations import Blobs, blobs, quick, same
+from federations import Blobs, blobs, distance, quick, same
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
@@ -112,3 +112,34 @@ def test_a_tasks_patient_is_held_out_whole():
         parts = [workload.train_data(client), *(workload.held_out(client, v) for v in (0, 1))]
         assert sorted(p for part in parts for p in {i % 7 for i in part.indices}) == [*range(7)]
         assert workload.train_sizes()[client] == len(parts[0])
+
+
+class WeighsItsLoss(Blobs):
+    def __init__(self):
+        self.log_variance = nn.Parameter(torch.zeros(()))
+
+    def loss(self, output, target):
+        loss = nn.functional.cross_entropy(output, target)
+        return loss / self.log_variance.exp() + self.log_variance
+
+
+class InAPlainList(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = [nn.Linear(4, 4)], nn.Linear(4, 3)
+
+    def forward(self, inputs):
+        return self.head(self.hidden[0](inputs).relu())
+
+
+@pytest.mark.parametrize(
+    "task", [WeighsItsLoss, type("T", (Blobs,), {"model": lambda _: InAPlainList()})]
+)
+def test_a_parameter_that_would_never_be_trained_is_refused(task):
+    with pytest.raises(SettingsError, match=r"not in model.parameters\(\), so it would never"):
+        quick(task)
+
+
+def test_unless_it_is_frozen():
+    (task := WeighsItsLoss()).log_variance.requires_grad_(False)
+    assert distance(quick(task).state_dict, quick().state_dict) < 1e-6

@@ -1,9 +1,11 @@
 """The local engine's workers: real processes, started by scripts that have no main guard."""
 
+import itertools
 import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -45,7 +47,7 @@ def check(task, expected, workers=2, **settings):
     assert same(shared.state_dict, alone.state_dict)
     assert without_times(shared.history) == without_times(alone.history)
 """
-RNG = np.random.default_rng(0)
+RNG, SIZES = np.random.default_rng(0), []
 # With a thread of its own, as in a notebook, a process starts new ones as on Windows and macOS.
 UNFORKED = "threading.Thread(target=time.sleep, args=(999,), daemon=True).start()\n"
 forks = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks.")
@@ -244,6 +246,42 @@ class DrawsFromAGlobal(Blobs):
         return inputs * RNG.normal()
 
 
+class DrawsFromAnIterator(Blobs):
+    factors = itertools.count(1)
+
+    def augment(self, inputs):
+        return inputs / next(self.factors)
+
+
+class Collects(Blobs):
+    def augment(self, inputs):
+        return noted(inputs)
+
+
+def noted(inputs):
+    SIZES.append(len(inputs))
+    return inputs
+
+
+class CountsInItsClass(Blobs):
+    counts = Counter()  # noqa: RUF012
+
+    def augment(self, inputs):
+        self.counts["batches"] += 1
+        return inputs
+
+
+def collects_outside():
+    sizes = []
+
+    class Inner(Blobs):
+        def augment(self, inputs):
+            sizes.append(len(inputs))
+            return inputs
+
+    return Inner
+
+
 class Smooths(Blobs):
     def __init__(self):
         self.mean = None
@@ -268,7 +306,11 @@ class Warming(torch.nn.Linear):
     [
         (Draws, "Draws.rng"),
         (Smooths, "Smooths.mean"),
-        (DrawsFromAGlobal, "loss depends on"),
+        (DrawsFromAGlobal, "RNG"),
+        (Collects, "SIZES"),
+        (CountsInItsClass, "CountsInItsClass.counts"),
+        (collects_outside(), "sizes"),
+        (DrawsFromAnIterator, "loss depends on"),
         (type("T", (Blobs,), {"model": lambda _: Warming()}), "Warming.steps"),
     ],
 )
@@ -295,6 +337,22 @@ assert trainers() > 1
 assert len(task.seen) == 6, task.seen
 """)
     assert said.count("Logs.seen changes from batch to batch") == 1
+
+
+def test_a_cache_of_examples_is_no_such_state(capsys):
+    class Cached(torch.utils.data.Dataset):
+        def __init__(self, data):
+            self.data, self.cache = data, {}
+
+        def __len__(self):
+            return len(self.data)
+
+        def __getitem__(self, index):
+            return self.cache.setdefault(index, self.data[index])
+
+    task = type("T", (Blobs,), {"train_data": lambda _, i: Cached(Blobs().train_data(i))})
+    simulate(task=task, workers=2, rounds=1)
+    assert "from batch to batch" not in capsys.readouterr().out
 
 
 def test_workers_is_a_count():

@@ -87,6 +87,7 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
     with explained(SettingsError, "The loss fails on the model's output", advice):
         loss = objective.loss(output, targets)
         loss.backward()
+    _check_parameters(workload, loss)
     if workload.own_optimizers:
         with explained(SettingsError, "The task's optimizer cannot take a step"):
             for optimizer in wrappers.listed(workload.optimizer()):
@@ -109,6 +110,25 @@ def _again(workload: Workload, client: int, _: threading.Event) -> float:
     workload.model.train()
     output = objective.output(objective.inputs(workload.task.augment(inputs), targets))
     return float(objective.loss(output, targets).item())
+
+
+def _check_parameters(workload: Workload, loss: torch.Tensor) -> None:
+    """Walks the loss's graph, for a parameter that would learn but is not the model's."""
+    known = set(map(id, workload.model.parameters()))
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [source for source, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in known:
+            raise SettingsError(
+                f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is not in "
+                "model.parameters(), so it would never be trained. Make it a part of the model, "
+                "with nn.ModuleList for a list of layers. If it is to stay as it is, as a "
+                "teacher's, call requires_grad_(False) on it."
+            )
 
 
 def _misfit(workload: Workload, inputs: Any, error: Exception) -> str:
