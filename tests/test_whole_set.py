@@ -5,6 +5,7 @@ import torch
 from federations import Blobs, blobs, quick
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -117,3 +118,34 @@ def test_the_clients_weighted_losses_add_up_to_the_pooled_one():
         each = -model(x).log_softmax(1)[range(len(y)), y]
         expected = (WEIGHTS[y] * each).sum() / WEIGHTS[y].sum()
         assert result.history[-1][column] == pytest.approx(expected.item(), rel=1e-12)
+
+
+class Ranked(Blobs):
+    """Its test set is sorted by class, so most batches have no AUC."""
+
+    evaluation_batch_size = 7
+
+    def test_data(self):
+        inputs, labels = blobs(90, 1000).tensors
+        return TensorDataset(inputs[labels.argsort()], labels.sort().values)
+
+    def forward(self, model, inputs):
+        self.spread = inputs.square().mean(1)
+        return model(inputs)
+
+    def metrics(self, output, target):
+        pairs = output[target == 0, 0][:, None] > output[target != 0, 0]
+        return {
+            "auc": pairs.double().mean(),
+            "rmse": F.mse_loss(output, hot(target).float()).sqrt(),
+            "spread": self.spread.mean(),
+        }
+
+
+def test_a_metric_that_is_no_mean_is_that_of_the_whole_test_set():
+    result, (inputs, labels) = quick(Ranked), Ranked().test_data().tensors
+    (model := Ranked().model().eval()).load_state_dict(result.state_dict)
+    output, row = model(inputs).detach(), result.history[-1]
+    assert row["auc"] == pytest.approx(roc_auc_score(labels == 0, output[:, 0]))
+    assert row["rmse"] == pytest.approx((output - hot(labels)).square().mean().sqrt().item())
+    assert row["spread"] == pytest.approx(inputs.square().mean().item())  # by batch, as it must be

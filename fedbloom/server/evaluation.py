@@ -73,7 +73,8 @@ class Evaluation:
             return None
         seeds.seed_globals(workload.settings.seed, "test", round_)
         stretches = workload.stretches(data, _STRETCHES)
-        tally = total(self.nodes.share(_score, workload, (round_, model, validating), stretches))
+        scored = self.nodes.share(_score, workload, (round_, model, validating), stretches)
+        tally = total(scored, workload.task.metrics)
         return Tally(tally.sums) if validating else tally
 
     def _cohort(self, round_: int, validating: bool) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from fedbloom.core.wire import Vector
 from fedbloom.errors import DataError
-from fedbloom.tasks import batches, means, ranks
+from fedbloom.tasks import batches, means, ranks, whole
 from fedbloom.tasks.collation import Collate, to_device
 from fedbloom.tasks.objective import Objective, are_labels, logits
 
-Extra: TypeAlias = Callable[[Any, Any], Mapping[str, float | Tensor]] | None  # further metrics
+Extra: TypeAlias = whole.Metrics | None  # further metrics
 Sums: TypeAlias = Callable[[Any, Any], Mapping[str, Any]] | None  # as `Target.sums`
 EACH = "each."  # in a reply, before the name of a score that it has for each client
 _OF_A_ROW = ("client", "examples", "classes", "algorithm", "seed")  # in per-client.csv
@@ -128,7 +128,12 @@ class Tally:
         }
 
 
-Scored: TypeAlias = tuple[Tally, dict[str, list[means.BatchMean]]]  # a stretch of batches
+class Scored(NamedTuple):
+    """A stretch of batches."""
+
+    tally: Tally
+    by_batch: dict[str, list[means.BatchMean]]
+    kept: list[whole.Kept]
 
 
 def batch_starts(data: Dataset[Any], collate: Collate | None, largest: int) -> range:
@@ -152,13 +157,16 @@ def evaluate(
     return total([score(objective, batches.in_order(data, starts, collate), extra)])
 
 
-def total(stretches: Iterable[Scored]) -> Tally:
-    tally, found = Tally(), defaultdict[str, list[means.BatchMean]](list)
-    for counts, batch_means in stretches:
-        tally.add(counts.sums)
-        tally.add_scores(counts.unranked)
-        for name in batch_means:
-            found[name] += batch_means[name]
+def total(stretches: Iterable[Scored], extra: Extra = None) -> Tally:
+    tally, found, kept = Tally(), defaultdict[str, list[means.BatchMean]](list), []
+    for stretch in stretches:
+        tally.add(stretch.tally.sums)
+        tally.add_scores(stretch.tally.unranked)
+        kept += stretch.kept
+        for name, batch_means in stretch.by_batch.items():
+            found[name] += batch_means
+    if extra:
+        found |= whole.joined(extra, kept, found)
     for name in found:
         tally.add(means.sums(name, found[name]))
     return tally
@@ -166,22 +174,27 @@ def total(stretches: Iterable[Scored]) -> Tally:
 
 @torch.no_grad()
 def score(
-    objective: Objective, stream: Iterable[batches.Batch], extra: Extra, sums: Sums = None
+    objective: Objective,
+    stream: Iterable[batches.Batch],
+    extra: Extra,
+    sums: Sums = None,
+    examples: int = 0,
 ) -> Scored:
+    """The stream is a stretch of a set with that many `examples`."""
     objective.model.eval()
-    tally, found = Tally(), defaultdict[str, list[means.BatchMean]](list)
+    tally, found, kept = Tally(), defaultdict[str, list[means.BatchMean]](list), []
     for *pair, size in stream:
         inputs, targets = to_device(pair, objective.device)
         inputs, watch = objective.inputs(inputs, targets), means.Watch()
         # A model that is given the labels computes the loss itself.
         with watch if isinstance(inputs, Mapping) and "labels" in inputs else nullcontext():
             output = objective.output(inputs)
-        with means.Watch() as seen:
-            own = dict(extra(output, targets)) if extra else {}
+        own = whole.measured(extra, output, targets, size) if extra else {}
         if "loss" in own:
             raise DataError("The task's metric 'loss' needs another name.")
-        for name, value in own.items():
-            found[name].append(means.BatchMean.of(size, value, seen.terms))
+        for name, mean in own.items():
+            found[name].append(mean)
+        kept.append(whole.kept(output, targets, size, examples) if own and examples else None)
         loss = partial(objective.loss, output, targets)
         repeatable = not watch.terms
         with watch:
@@ -194,7 +207,7 @@ def score(
         scored = torch.is_tensor(scores) and scores.ndim == 2 and scores.shape[1] > 1
         if scored and are_labels(targets) and len(targets) == len(scores):
             _count_classes(tally, scores, targets)
-    return tally, dict(found)
+    return Scored(tally, dict(found), kept)
 
 
 def _count_classes(tally: Tally, output: Tensor, targets: Tensor) -> None:

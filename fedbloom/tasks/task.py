@@ -61,7 +61,7 @@ class Task(ABC):
         return objective.cross_entropy(output, target)
 
     def metrics(self, output: Any, target: Any) -> Mapping[str, float | Tensor]:
-        """Further metrics, each as its mean over a batch."""
+        """Further metrics, each of the examples that it is given: a batch or a whole set."""
         return {}
 
     def optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

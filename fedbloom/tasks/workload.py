@@ -161,7 +161,7 @@ class Workload:
             file.write(buffer.getbuffer())
 
     def evaluate(self, data: Dataset[Any]) -> metrics.Tally:
-        return metrics.total([self.score(data, self.stretches(data, 1)[0])])
+        return metrics.total([self.score(data, self.stretches(data, 1)[0])], self.task.metrics)
 
     def stretches(self, data: Dataset[Any], most: int) -> list[range]:
         """Where each batch of an evaluation begins, in parts that can be scored apart."""
@@ -174,7 +174,9 @@ class Workload:
     def score(self, data: Dataset[Any], starts: range) -> metrics.Scored:
         self.reset_scratch()
         stream = batches.in_order(data, starts, self.collate)
-        return metrics.score(self.objective, stream, self.task.metrics, self.target.sums)
+        return metrics.score(
+            self.objective, stream, self.task.metrics, self.target.sums, batches.count(data)
+        )
 
     def model_checksum(self) -> int:
         """Of the input, the shapes and the frozen values, which each process finds by itself."""
