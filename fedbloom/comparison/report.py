@@ -62,14 +62,7 @@ def write(out: Path, asked: Mapping[str, Any], summary: Summary, warn: Warn) -> 
     groups, runs = summary.groups, [r for group in summary.groups for r in group.runs.values()]
     noun = "site" if any(outcome.named for outcome in runs) else "client"
     gains = Gains(groups, summary.metric, sorted({name for r in runs for name in r.silent}))
-    finding = gains.finding(noun) + findings.finding(summary)
-    if gains.all and any(outcome.dealt for outcome in runs):
-        finding.append("Each seed deals the examples anew, so a client is not the same in each.")
-    if any(group.first.settings.private for group in groups):
-        count = sum(len(g.everything) for g in groups if g.first.settings.private)
-        finding += [
-            f"Epsilon is that of one run. {count} ran on this data, each spending its own."
-        ] * (count > 1)
+    finding = _finding(summary, gains, noun)
     per_client = [
         {"algorithm": group.name, "seed": seed, **row}
         for group in groups
@@ -100,20 +93,7 @@ def write(out: Path, asked: Mapping[str, Any], summary: Summary, warn: Warn) -> 
     for name in ("compare.png", "compare.pdf"):
         curves.save(out / name, panels, warn)
 
-    report = page.Page(_heading(groups, by_site), finding)
-    report.section(f"Does each {noun} gain?", *by_site, _INTERVALS if by_site else None)
-    report.section("Results", tables[0])
-    report.section("Chosen settings", *choices)
-    report.section("By round", curves.pictures(panels), _bands(groups))
-    report.section(
-        f"By {noun}", _across(groups, lambda r: r.by_client, "client", summary.metric, noun)
-    )
-    by_class = _across(
-        groups, lambda r: r.by_class.get(summary.side, ()), "class", "recall", "class"
-    )
-    report.section("By class", by_class)
-    private = any(group.first.settings.private for group in groups)
-    report.section("How the data was read", *_account(groups[0], private))
+    report = _page(summary, finding, noun, tables[0], choices, by_site, panels)
     report.repeating(["compare", out / "summary.toml"], portable(asked), AN_OBJECT in described)
     report.write(out)
     return Comparison(
@@ -126,6 +106,41 @@ def write(out: Path, asked: Mapping[str, Any], summary: Summary, warn: Warn) -> 
         tables,
         panels,
     )
+
+
+def _finding(summary: Summary, gains: Gains, noun: str) -> list[str]:
+    groups, said = summary.groups, gains.finding(noun) + findings.finding(summary)
+    if gains.all and any(outcome.dealt for group in groups for outcome in group.runs.values()):
+        said.append("Each seed deals the examples anew, so a client is not the same in each.")
+    if (count := sum(len(g.everything) for g in groups if g.first.settings.private)) > 1:
+        said.append(f"Epsilon is that of one run. {count} ran on this data, each spending its own.")
+    return said
+
+
+def _page(
+    summary: Summary,
+    finding: list[str],
+    noun: str,
+    results: Table,
+    choices: Sequence[Table],
+    by_site: Sequence[Table],
+    panels: curves.Panels,
+) -> page.Page:
+    groups = summary.groups
+    report = page.Page(_heading(groups, by_site), finding)
+    report.section(f"Does each {noun} gain?", *by_site, _INTERVALS if by_site else None)
+    report.section("Results", results)
+    report.section("Chosen settings", *choices)
+    report.section("By round", curves.pictures(panels), _bands(groups))
+    by_client = _across(groups, lambda r: r.by_client, "client", summary.metric, noun)
+    report.section(f"By {noun}", by_client)
+    by_class = _across(
+        groups, lambda r: r.by_class.get(summary.side, ()), "class", "recall", "class"
+    )
+    report.section("By class", by_class)
+    private = any(group.first.settings.private for group in groups)
+    report.section("How the data was read", *_account(groups[0], private))
+    return report
 
 
 def _put_away(out: Path, new: Mapping[str, str]) -> Path | None:
