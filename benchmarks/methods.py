@@ -31,7 +31,7 @@ def seconds(workload, **changes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", default="~/.cache/fedbloom")
-    parser.add_argument("names", nargs="*", default=[*[*ALGORITHMS][4:], *AGGREGATIONS])
+    parser.add_argument("names", nargs="*", default=[*[*ALGORITHMS][1:], *AGGREGATIONS])
     ARGS = parser.parse_args()
     plain = {workload: seconds(workload) for workload in ("silo", "device")}
     print("| Method | silo | device |\n|---|---|---|")

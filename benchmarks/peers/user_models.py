@@ -19,15 +19,6 @@ class LeNet(nn.Module):
         return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x)))))
 
 
-class ReshapedLeNet(LeNet):
-    """For release 0.1, in which `.view()` fails on these images."""
-
-    def forward(self, x):
-        x = F.max_pool2d(F.relu(self.conv1(x)), 2)
-        x = F.max_pool2d(F.relu(self.conv2(x)), 2)
-        return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x.reshape(-1, 256))))))
-
-
 class Padded(nn.Module):
     def __init__(self):
         super().__init__()
