@@ -149,3 +149,42 @@ def test_a_metric_that_is_no_mean_is_that_of_the_whole_test_set():
     assert row["auc"] == pytest.approx(roc_auc_score(labels == 0, output[:, 0]))
     assert row["rmse"] == pytest.approx((output - hot(labels)).square().mean().sqrt().item())
     assert row["spread"] == pytest.approx(inputs.square().mean().item())  # by batch, as it must be
+
+
+class Guarded(Blobs):
+    """Has no metrics for examples of one class, which client 0's and most test batches are."""
+
+    evaluation_batch_size, test_data = 7, Ranked.test_data
+
+    def train_data(self, client_id):
+        inputs, labels = blobs(60, client_id).tensors
+        return TensorDataset(inputs, labels * bool(client_id))
+
+    def forward(self, model, inputs):
+        return {"scores": model(inputs), "more": (inputs,)}
+
+    def loss(self, output, target):
+        return F.cross_entropy(output["scores"], target)
+
+    def metrics(self, output, target):
+        if len((target == 0).unique()) < 2:
+            return {}
+        return {"auc": roc_auc_score(target == 0, output["scores"][:, 0])}
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_metric_counts_only_where_it_is_defined(masked):
+    result, (inputs, labels) = (
+        quick(Guarded, fraction_evaluate=1, secure_aggregation=masked),
+        Guarded().test_data().tensors,
+    )
+    (model := Guarded().model().eval()).load_state_dict(result.state_dict)
+    with simulation.opened({"task": Guarded, "num_clients": 4, "fraction_evaluate": 1}) as (_, run):
+        held = [run.workload.held_out(client) for client in (1, 2, 3)]
+
+    def area(x, y):
+        return roc_auc_score(y == 0, model(x).detach()[:, 0])
+
+    assert result.history[-1]["auc"] == pytest.approx(area(inputs, labels))
+    each = [area(*h.dataset[h.indices]) for h in held]  # of equal sizes
+    assert result.history[-1]["client-auc"] == pytest.approx(sum(each) / 3)

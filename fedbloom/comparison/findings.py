@@ -51,6 +51,8 @@ def table(summary: Summary, brief: bool = False) -> Table:
         for g, r in zip(summary.groups, summary.rows, strict=True)
     ):
         caption += " AUROC ranks the answers of different clients' own models together."
+    if summary.own and summary.side == "client":
+        caption += " The task's own metrics are means over the clients, by their sizes."
     if summary.patient or not brief:
         caption += (
             " The best round is chosen on validation examples."
@@ -65,7 +67,7 @@ def choices(summary: Summary) -> Table | None:
         return None
     caption = "Chosen on validation examples, which are neither trained nor reported on."
     if any(len({*group.chosen.values()}) > 1 for group in tuned):
-        caption += " Each seed holds out other examples, so each chooses for itsummary."
+        caption += " Each seed holds out other examples, so each chooses for itself."
     lines = [
         {"Run": g.name, "Tried": str(len(g.grid)), "Chosen": g.choice, "At an end": _ends(g)}
         for g in tuned

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from fedbloom.errors import SettingsError, legible
 from fedbloom.runs.folder import Row, title
+from fedbloom.runs.scores import column_of, own_metrics
 from fedbloom.settings import Settings
 
 # Has one of the keys "account", "start", "row", "note", "summary" and, from elsewhere, "error".
@@ -29,7 +30,7 @@ def heading(settings: Settings) -> str:
 def headline(row: Row, whole: bool = False) -> str:
     """Unless it is `whole`, it leaves room for a bar."""
     tested = row.get("test-loss") is not None
-    side = "" if tested else "client-"
+    where, side = ("test", "") if tested else ("client", "client-")
     scores = [
         "test-loss" if tested else "client-loss",
         f"{side}accuracy",
@@ -37,6 +38,8 @@ def headline(row: Row, whole: bool = False) -> str:
     ]
     if row.get(f"{side}rmse") is not None:
         scores = [f"{side}rmse", *[f"{side}mae"] * whole, f"{side}r2"]
+    if whole:
+        scores += [column_of(where, name) for name in own_metrics(row, where)]
     names = {"train-loss": "loss"} | {column: title(column) for column in (*scores, "epsilon")}
     return "  ".join(
         f"{name} {value:.1%}" if "accuracy" in name else f"{name} {value:.4g}"

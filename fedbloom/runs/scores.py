@@ -24,6 +24,12 @@ def metrics_in(row: Row, side: str) -> list[str]:
     return [name for name in dict.fromkeys(found) if not name.startswith(others)]
 
 
+def own_metrics(row: Row, side: str) -> list[str]:
+    """A task's, unless they have the name of one of ours that every classifier has."""
+    ours = ("loss", "accuracy", "macro-f1", "auroc")
+    return [name for name in metrics_in(row, side) if name not in ours]
+
+
 def sign(metric: str) -> int:
     """1 if more of it is better."""
     return -1 if metric in ("loss", "rmse", "mae") else 1

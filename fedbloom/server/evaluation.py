@@ -74,7 +74,7 @@ class Evaluation:
         seeds.seed_globals(workload.settings.seed, "test", round_)
         stretches = workload.stretches(data, _STRETCHES)
         scored = self.nodes.share(_score, workload, (round_, model, validating), stretches)
-        tally = total(scored, workload.task.metrics)
+        tally = total(scored, workload.metrics)
         return Tally(tally.sums) if validating else tally
 
     def _cohort(self, round_: int, validating: bool) -> list[int]:

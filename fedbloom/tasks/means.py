@@ -109,7 +109,12 @@ class BatchMean:
 
 
 def sums(name: str, batches: list[BatchMean]) -> dict[str, Any]:
-    """A sum over examples, "mean.NAME", and for each term its sum, denominator and examples."""
+    """A sum over examples, "mean.NAME", and how many they are, "of.NAME".
+
+    Each term has its sum, denominator and examples. A task's own metric counts only where it is
+    defined, as an AUC is not for examples of one class.
+    """
+    batches = [batch for batch in batches if name == "loss" or not math.isnan(batch.value)]
     found: dict[str, Any] = {}
     split, rest = _adds_terms_up(batches), 0.0
     examples = sum(batch.examples for batch in batches)
@@ -119,7 +124,7 @@ def sums(name: str, batches: list[BatchMean]) -> dict[str, Any]:
         for term, share in shares.items():
             total = found.setdefault(f"term.{term.name}.{name}", np.array([0.0, 0.0, examples]))
             total[:2] += share * term.denominator, term.denominator
-    return found | {f"mean.{name}": rest}
+    return found | {f"mean.{name}": rest} | ({} if name == "loss" else {f"of.{name}": examples})
 
 
 def _adds_terms_up(batches: list[BatchMean]) -> bool:
@@ -137,7 +142,7 @@ def _adds_terms_up(batches: list[BatchMean]) -> bool:
         ):
             return False
     # A loss that is called for each of n examples in turn gives several terms the factor 1 / n.
-    size = max(batch.examples for batch in batches)
+    size = max((batch.examples for batch in batches), default=1)
     return size == 1 or sum(math.isclose(f * size, 1, rel_tol=1e-3) for f in factors.values()) < 2
 
 
@@ -148,4 +153,7 @@ def whole(sums: dict[str, Vector], examples: int) -> dict[str, float]:
         total, denominator, covered = sums[key].tolist()
         if denominator and (name := key.split(".", 2)[-1]) in totals:
             totals[name] += total * (covered / denominator)
-    return {name: total / examples for name, total in totals.items()}
+    counts = {name: float(sums.get(f"of.{name}", examples)) for name in totals}
+    return {
+        name: total / counts[name] if counts[name] else math.nan for name, total in totals.items()
+    }

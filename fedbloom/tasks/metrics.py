@@ -66,6 +66,7 @@ class Tally:
         """The shapes that its sums should have, and those sums that may be undefined."""
         own = [name for name in self.sums if name.startswith("mean.") and name != "mean.loss"]
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(["count", "mean.loss", *own], ())
+        shapes |= {name: () for name in self.sums if name.startswith("of.")}
         shapes |= {name: (3,) for name in self.sums if name.startswith("term.")}
         if classes:
             shapes |= dict.fromkeys(["hits", "true", "predicted"], (classes,))
@@ -133,7 +134,7 @@ class Scored(NamedTuple):
 
     tally: Tally
     by_batch: dict[str, list[means.BatchMean]]
-    kept: list[whole.Kept]
+    kept: list[whole.Kept | None]
 
 
 def batch_starts(data: Dataset[Any], collate: Collate | None, largest: int) -> range:
@@ -166,7 +167,7 @@ def total(stretches: Iterable[Scored], extra: Extra = None) -> Tally:
         for name, batch_means in stretch.by_batch.items():
             found[name] += batch_means
     if extra:
-        found |= whole.joined(extra, kept, found)
+        found |= whole.joined(extra, kept)
     for name in found:
         tally.add(means.sums(name, found[name]))
     return tally
@@ -194,7 +195,9 @@ def score(
             raise DataError("The task's metric 'loss' needs another name.")
         for name, mean in own.items():
             found[name].append(mean)
-        kept.append(whole.kept(output, targets, size, examples) if own and examples else None)
+        kept.append(
+            whole.kept(output, targets, own, size, examples) if extra and examples else None
+        )
         loss = partial(objective.loss, output, targets)
         repeatable = not watch.terms
         with watch:

@@ -46,6 +46,7 @@ class Workload:
         self.task, self.settings, self.target = task, task.settings, target_of(task.data_schema)
         self.device = _device(self.settings.device)
         self.collate, self.forward = own_method(task, "collate"), own_method(task, "forward")
+        self.metrics = own_method(task, "metrics")
         self.loss: Loss = own_method(task, "loss") or self.target.loss
         self.cross_entropy = self.loss is cross_entropy
         self._data = lru_cache(_KEPT_DATASETS)(self._load_data)
@@ -161,7 +162,7 @@ class Workload:
             file.write(buffer.getbuffer())
 
     def evaluate(self, data: Dataset[Any]) -> metrics.Tally:
-        return metrics.total([self.score(data, self.stretches(data, 1)[0])], self.task.metrics)
+        return metrics.total([self.score(data, self.stretches(data, 1)[0])], self.metrics)
 
     def stretches(self, data: Dataset[Any], most: int) -> list[range]:
         """Where each batch of an evaluation begins, in parts that can be scored apart."""
@@ -175,7 +176,7 @@ class Workload:
         self.reset_scratch()
         stream = batches.in_order(data, starts, self.collate)
         return metrics.score(
-            self.objective, stream, self.task.metrics, self.target.sums, batches.count(data)
+            self.objective, stream, self.metrics, self.target.sums, batches.count(data)
         )
 
     def model_checksum(self) -> int:
