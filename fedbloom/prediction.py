@@ -94,7 +94,7 @@ def _personal_file(folder: RunFolder, client: int | str | None) -> Path:
     known = {names[i] if names else str(i): i for i in ids}
     if client is None:
         some = ", ".join(list(known)[:12]) + ", ..." * (len(known) > 12)
-        raise SettingsError(f"Each client of this run has its own model. Give a client: {some}.")
+        raise SettingsError(f"Each client has its own model. Set client, or --client, to: {some}.")
     found = [*names].index(str(client)) if str(client) in names else client
     if str(found) not in map(str, ids):
         raise SettingsError(f"No client {client!r} has trained. {nearest(str(client), known)}")

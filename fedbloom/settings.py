@@ -195,7 +195,9 @@ class Settings(BaseModel):
     group_column: Text = _setting(
         "", "Rows with one value here stay on one side of every split. none: not even by an id."
     )
-    client_column: Text = _setting("", "The column that names a row's client.")
+    client_column: Text = _setting(
+        "", "The column that names a row's client. For images in a folder a site: folder."
+    )
     ignore_columns: Names = _setting("", "Columns that are not features, as in 'name, date'.")
     column_kinds: Kinds = _setting(
         "", "What columns hold, as in \"zip = 'category', sex = ['M', 'F']\". Default: detected."

@@ -178,7 +178,16 @@ SHUFFLED = np.random.default_rng(0).permutation(60)
     [
         *(
             (name, SHUFFLED * 7919 % 100_003, "identifier")
-            for name in ("patient_id", "PassengerId", "No.", "Sample ID", "MRN", "PatNr", "患者ID")
+            for name in (
+                "patient_id",
+                "PassengerId",
+                "No.",
+                "Sample ID",
+                "MRN",
+                "PatNr",
+                "患者ID",
+                "pidnum",
+            )
         ),
         ("Kennung", np.arange(60) ** 2, "numbers the rows"),
         ("Kennung", SHUFFLED + 1000, "numbers the rows"),
@@ -432,3 +441,11 @@ def test_a_run_of_release_0_1_keeps_its_preparation(name, data):
     found = simulate(resume=name, rounds=2).state_dict
     assert distance(found, torch.load(f"{name}-after-2.pt")) < 1e-6
     assert json.loads(Path(name, "data.json").read_text()).items() >= before.items()
+
+
+def test_a_unit_that_only_one_file_has_is_asked_about():
+    Path("set").mkdir()
+    for name, unit in (("a", ""), ("b", " lb")):
+        table(f"set/{name}.csv", mass=[f"{i}.5{unit}" for i in range(40)], label="xy" * 20)
+    said = "Note: a.csv gives 'mass' no unit. Is it in lb, as in another file?"
+    assert said in load("set").data.account

@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import shutil
 import struct
@@ -380,3 +381,34 @@ def test_a_patients_folder_of_images_stays_together():
     data = load("set").data
     assert len(data.test) == 12
     assert not set(data.train.rows // 3) & set(data.test.rows // 3)
+
+
+def test_a_folder_for_each_site_is_asked_about_and_then_gives_the_clients():
+    for seed, site in enumerate(("north", "south")):
+        image_folder(f"set/{site}", seed=100 * seed)
+    with pytest.raises(DataError, match=r"such as 'north'.*set client-column to folder"):
+        load("set")
+    data = load("set", client_column="folder", test_fraction=0).data
+    assert (data.schema.clients, data.schema.classes) == (("north", "south"), tuple(KINDS))
+    assert [*map(len, data.members)] == [24, 24]
+    assert load("set", label_column="folder").data.schema.classes == ("north", "south")
+
+
+@pytest.mark.parametrize(
+    ("name", "together"),
+    [
+        ("patient{0:03}_slice{1}", True),
+        ("person{0}_virus_{1}", True),
+        ("sub-{0:02}/scan{1}", True),
+        ("img{0}_{1}", False),
+        ("case{0}{1}", False),
+    ],
+)
+def test_images_whose_paths_name_one_patient_stay_together(name, together):
+    for kind, patient, scan in itertools.product(range(2), range(4), range(5)):
+        path = Path("set", KINDS[kind], f"{name.format(4 * kind + patient, scan)}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture(kind, 20 * kind + 5 * patient + scan).save(path)
+    data = load("set", num_clients=2, partition="iid").data
+    train, test = ({*(part.rows // 5)} for part in (data.train, data.test))
+    assert train.isdisjoint(test) == together

@@ -339,7 +339,7 @@ def test_predict_asks_for_a_client_by_name_and_needs_no_checkpoint(cli):
     hospitals()
     folder = simulate(dataset="hospitals", algorithm="fedper", rounds=2, progress=False).folder
     shutil.rmtree(folder / "checkpoint")
-    assert "Give a client: north, south, west." in cli("predict", folder, "hospitals/north.csv")[2]
+    assert "--client, to: north, south, west." in cli("predict", folder, "hospitals/north.csv")[2]
     assert "'north'?" in cli("predict", folder, "hospitals/north.csv", "--client", "nort")[2]
     north, again, west = (
         predict(folder, "hospitals/north.csv", client=c).probabilities for c in ("north", 0, "west")

@@ -147,3 +147,10 @@ def test_it_is_said_that_there_is_no_test_set(cli):
         "there is no test set"
         in cli("run", "--dataset", "t.csv", "--num-clients", 2, "--rounds", 1)[1]
     )
+
+
+def test_a_number_whose_rows_mostly_have_one_label_keeps_them_together():
+    rng, patient = np.random.default_rng(0), np.repeat(np.arange(150), 6)
+    ill = rng.integers(2, size=150)[patient] ^ (rng.random(900) < 0.05)
+    table("t.csv", code=7 * patient + 1000, x=rng.normal(size=900), label=ill)
+    assert "Examples that share 'code' stay together." in " ".join(load("t.csv").data.account)

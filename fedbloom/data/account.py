@@ -103,7 +103,20 @@ def of_parts(parts: Sequence[Listing], tests: Sequence[Listing], draft: Schema) 
             n: c.texts.values for n, c in found if c.texts and known.form(n).kind == "category"
         }
         categories[Path(part.source).name] = dict(texts)
-    return said + strangers(categories)
+    return said + strangers(categories) + _units_of_one(files, known)
+
+
+def _units_of_one(files: Sequence[Listing], known: Schema) -> list[str]:
+    bare = {
+        name: Path(part.source).name
+        for part in (files if not known.images else ())
+        for name, column in part.named_as(known).columns.items()
+        if column.form.kind == "number" and known.form(name).unit and not column.form.unit
+    }
+    return [
+        f"{file} gives {name!r} no unit. Is it in {known.form(name).unit}, as in another file?"
+        for name, file in bare.items()
+    ]
 
 
 def strangers(sites: Mapping[str, Mapping[str, Iterable[str]]]) -> list[str]:
@@ -134,7 +147,7 @@ def _label(schema: Schema, settings: Settings, labels: Vector | None) -> str:
     classes: Sequence[str] = schema.classes
     if labels is not None:
         counts = np.bincount(labels, minlength=len(classes))
-        classes = [f"{text}: {count:,}" for text, count in zip(classes, counts, strict=True)]
+        classes = [f"{text[:30]}: {count:,}" for text, count in zip(classes, counts, strict=True)]
     return f"{name}: {len(classes):,} classes ({_some(classes)})."
 
 

@@ -9,12 +9,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
+from fedbloom.data import identifiers
 from fedbloom.data.listing import Images, Listing, Reading, Texts
 from fedbloom.data.problems import Problems
 from fedbloom.errors import DataError
+from fedbloom.settings import Settings
+
+Parts: TypeAlias = tuple[str, ...]  # of an image's path, within the set
 
 # Anything else must be an image, so that none is passed over in silence.
 _NOT_IMAGES = {".txt", ".md", ".csv", ".json", ".xml", ".db", ".ini", ".tsv", ".xlsx", ".parquet"}
@@ -31,6 +36,7 @@ _IMAGES = {
     ".pgm",
     ".jp2",
 }
+_FOLDER = "folder"  # as a column, the first folder in each image's path
 _DEPTH = 4  # of the folders in which a list's images are looked for
 
 
@@ -60,15 +66,17 @@ def splits(root: Path) -> tuple[Path, Path | None]:
 
 def read(root: Path, how: Reading) -> Listing:
     files: list[Path] = []
-    labels: list[str] = []
     for entry in visible(root):
         if entry.is_dir():
             files += files_under(entry)
-            labels += [entry.name] * (len(files) - len(labels))
         elif entry.suffix.lower() not in _NOT_IMAGES:
             how.problems.add(str(entry), "it is in no class's subfolder.")
     if not files:
         raise DataError(f"{root} has no images in subfolders. It needs one subfolder a class.")
+    paths, owners = [file.parts[len(root.parts) :] for file in files], None
+    if not how.old and _by_client(root, paths, how.settings):
+        owners, paths = Texts.of(parts[0] for parts in paths), [parts[1:] for parts in paths]
+    labels = [parts[0] for parts in paths]
     train, test, validation = by_split([root / name for name in set(labels)])
     if train and test + validation and not how.old:
         raise DataError(
@@ -80,20 +88,44 @@ def read(root: Path, how: Reading) -> Listing:
         asked = how.settings.label_kind == "number"
         numbers = np.array(labels, np.float64) if asked else None
     names = [str(file) for file in files]
-    listing = Listing(str(root), names, Texts.of(labels), image_files(files), numbers)
+    listing = Listing(str(root), names, Texts.of(labels), image_files(files), numbers, owners)
     lists = [entry.name for entry in visible(root) if entry.suffix.lower() in (".csv", ".xlsx")]
     remarks = [
         f"the classes are the subfolders; to take them from {name}, give that" for name in lists
     ]
-    return replace(listing, identifiers=_subfolders(root, files), remarks=remarks)
+    return replace(listing, identifiers=_subfolders(paths) | _patients(paths), remarks=remarks)
 
 
-def _subfolders(root: Path, files: Sequence[Path]) -> dict[str, Texts]:
+def _by_client(root: Path, paths: Sequence[Parts], settings: Settings) -> bool:
+    """Whether the first folders are clients, and the classes are within them."""
+    if not all(len(parts) > 2 for parts in paths) or settings.label_column == _FOLDER:
+        return False
+    if settings.client_column == _FOLDER:
+        return True
+    pairs = {parts[:2] for parts in paths}
+    outer, inner = {first for first, _ in pairs}, Counter(second for _, second in pairs)
+    everywhere = sorted(name for name, count in inner.items() if count == len(outer) > 1)
+    if len(everywhere) >= max(2, len(inner) / 2):
+        raise DataError(
+            f"All folders in {root}, such as {min(outer)!r}, have the subfolders {everywhere[0]!r} "
+            f"and {everywhere[1]!r}. If those are the classes, and the folders are sites, set "
+            f"client-column to {_FOLDER}. If the folders are the classes, set label-column to that."
+        )
+    return False
+
+
+def _subfolders(paths: Sequence[Parts]) -> dict[str, Texts]:
     """Many folders within a class are patients, or series, whose images belong together."""
-    folders = [file.parts[len(root.parts) : -1] for file in files]
-    within = Counter(parts[0] for parts in {parts[:2] for parts in folders if len(parts) > 1})
-    names = Texts.of(parts[1] if parts[1:] and within[parts[0]] >= 5 else "" for parts in folders)
+    within = Counter(parts[0] for parts in {parts[:2] for parts in paths if len(parts) > 2})
+    names = Texts.of(parts[1] if parts[2:] and within[parts[0]] >= 5 else "" for parts in paths)
     return {"subfolder": names} if len(names.values) > 1 else {}
+
+
+def _patients(paths: Sequence[Parts]) -> dict[str, Texts]:
+    """Those that the paths name, unless that is only how a class numbers its images."""
+    ids = [identifiers.in_path("/".join(parts[1:])) for parts in paths]
+    named = [(parts[0], id_) for parts, id_ in zip(paths, ids, strict=True) if id_]
+    return {"patient": Texts.of(ids)} if len(set(named)) < len(named) else {}
 
 
 class Finder:

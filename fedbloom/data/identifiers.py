@@ -32,7 +32,8 @@ _PEOPLE = "patient|paciente|subject|subj|person|participant|user|pseudonym|患�
 _WHO = f"{_PEOPLE}|case|sample|specimen|record|customer|client|member|donor|animal|student"
 _OWNERS = f"{_WHO}|pat|pt|usubj|fall|lesion|nhs|chart|account"  # of a number or an id
 _SIGNS = {
-    Sign.PERSON: rf"[per]?id|mrn|ssn|seqn|姓名|病历号|住院号|id ?({_OWNERS})|patient\w+id|(.* )?"
+    Sign.PERSON: r"[per]?id( ?(no|nr|nbr|num|number))?|mrn|ssn|seqn|姓名|病历号|住院号|"
+    rf"id ?({_OWNERS})|patient\w+id|(.* )?"
     rf"({_OWNERS})(en|s)? ?(code ?)?(id|no|nr|nbr|num|number|nummer|code|key|name|ref|#|编号)",
     Sign.THING: r"(.* )?(id|uid|uuid|guid|identifier|编号)|id .*|hospital (no|number)|"
     r"\w*(row|image|img|study|visit|stay|encounter|admission)id",
@@ -50,6 +51,12 @@ def sign(name: str) -> Sign:
     return next((s for s, pattern in _SIGNS.items() if re.fullmatch(pattern, text)), Sign.NOTHING)
 
 
+def in_path(path: str) -> str:
+    """The number of the patient that it names, as patient003_slice2.png does, or empty text."""
+    found = re.search(rf"(?<![a-z])({_PEOPLE}|pid|case|sub|pat|pt)[-_ ]?(\d+)", path.lower())
+    return found[2] if found else ""
+
+
 def reason_against(name: str, column: Column) -> str:
     """Why it is no feature, where its name leaves that open. Empty text if it is one."""
     if column.form.kind == "category" and column.texts:
@@ -61,7 +68,7 @@ def reason_against(name: str, column: Column) -> str:
 
 
 def gives_labels_away(column: Column, labels: Texts) -> bool:
-    """Many whole numbers that repeat, each with one label that follows no order: patients?"""
+    """Many whole numbers that repeat, each mostly with one label, in no order: patients?"""
     values = _whole_numbers(column)
     if values is None or not _one_label_each(values[:2000], labels.codes[:2000]):
         return False
@@ -70,14 +77,17 @@ def gives_labels_away(column: Column, labels: Texts) -> bool:
     if not (MANY <= len(first) <= known.sum() / 2 and _one_label_each(values, labels.codes)):
         return False
     each = labels.codes[known][first]
-    changes_by_chance = 1 - np.square(np.bincount(each) / len(each)).sum()
-    return bool((np.diff(each) != 0).mean() > changes_by_chance / 2)
+    return bool((np.diff(each) != 0).mean() > _unequal_by_chance(each) / 2)
 
 
 def _one_label_each(values: Vector, labels: Vector) -> bool:
     order = np.argsort(values)
-    again = np.diff(values[order]) == 0
-    return bool((np.diff(labels[order])[again] != 0).sum() <= 0.02 * again.sum())
+    again, allowed = np.diff(values[order]) == 0, max(0.02, _unequal_by_chance(labels) / 4)
+    return bool((np.diff(labels[order])[again] != 0).sum() <= allowed * again.sum())
+
+
+def _unequal_by_chance(labels: Vector) -> float:
+    return float(1 - np.square(np.bincount(labels) / len(labels)).sum())
 
 
 def _in_numbers(said: Sign, values: Vector) -> str:

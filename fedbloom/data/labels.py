@@ -121,7 +121,9 @@ def owners_of(listing: Listing, problems: Problems) -> tuple[tuple[str, ...], Ve
     _check_zeros(first := owners.first_rows(), listing.places, problems)
     empty = owners.codes == (owners.codes[first[""]] if "" in first else -1)
     for row in np.flatnonzero(empty).tolist():
-        problems.add(listing.places[row], "the client is empty.")
+        problems.add(
+            listing.places[row], "the client is empty. Fill in its client-column, or remove it."
+        )
     return (names := ordered(first)), positions(owners, names)
 
 
