@@ -1,6 +1,7 @@
 """`local_training` around loops that are not ours."""
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -71,8 +72,18 @@ def test_a_rich_loop_follows_the_papers(algorithm, kind, given):
     assert_follows(followed(algorithm, make, optimizer, loop, 1 / 8, given), expected)
 
 
+def through_data(model, state):
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(state[name])
+
+
 @pytest.mark.parametrize("then", [0, 2], ids=["at the end", "and goes on"])
-def test_fednova_does_not_count_the_steps_that_a_loop_takes_back(then):
+@pytest.mark.parametrize("decay", [1, 0.99])
+@pytest.mark.parametrize("restore", [nn.Module.load_state_dict, through_data, "assign"])
+def test_fednova_does_not_count_the_steps_that_a_loop_takes_back(then, decay, restore):
+    if restore == "assign":  # new parameters, which no rule could follow any further
+        then, restore = 0, partial(nn.Module.load_state_dict, assign=True)
+
     def run(wasted):
         def client(model, index, message, context):
             inputs, labels = blobs(SIZES[index], index).tensors
@@ -83,12 +94,13 @@ def test_fednova_does_not_count_the_steps_that_a_loop_takes_back(then):
                     optimizer.zero_grad()
                     nn.functional.cross_entropy(model(inputs), labels).backward()
                     optimizer.step()
+                    next(model.parameters()).data.mul_(decay)
 
             with local_training(model, None, message, context) as training:
                 train(3)
                 best = copy.deepcopy(model.state_dict())
                 train(wasted * index)
-                model.load_state_dict(best)
+                restore(model, best)
                 train(then)
             return training.reply(SIZES[index])
 

@@ -25,7 +25,7 @@ class Follower:
     def __init__(
         self, rule: LocalRule, plain: bool, begin: Callable[[], Correction], own_loop: bool
     ) -> None:
-        self._rewind = Rewind(rule) if own_loop and rule.path_counts else None
+        self.rewind = Rewind(rule) if own_loop and rule.path_counts else None
         self.rule, self._plain, self._begin, self.correction = rule, plain, begin, Correction()
         self._positions: dict[Optimizer, dict[int, int]] = {}  # in the rule, of what each may train
         self._depths: Counter[Optimizer] = Counter()  # how many of its `step`s are running
@@ -44,11 +44,6 @@ class Follower:
         for handle in self._handles:
             handle.remove()
 
-    def catch_up(self) -> None:
-        """With a loop that may have gone back to an earlier model."""
-        if self._rewind:
-            self._rewind.catch_up()
-
     def follow(self, optimizer: Optimizer) -> None:
         if optimizer in self._positions:
             return
@@ -60,8 +55,8 @@ class Follower:
             self.rule.optimizer = optimizer
             self.correction = self._begin()
         self._positions[optimizer] = positions
-        if self._rewind:
-            self._handles.append(optimizer.register_step_post_hook(self._rewind.mark))
+        if self.rewind:
+            self._handles.append(optimizer.register_step_post_hook(self.rewind.mark))
         if len(_steps(type(optimizer))) == 1:  # type: ignore[arg-type]
             self._handles.append(optimizer.register_step_pre_hook(self._on_step))
         else:
@@ -98,7 +93,8 @@ class Follower:
 
     def _apply(self, optimizer: Optimizer) -> None:
         """A group without any gradient is idle. In the others, no gradient means one of zero."""
-        self.catch_up()
+        if self.rewind:
+            self.rewind.catch_up(self.rule.parameters)
         rule, positions = self.rule, self._positions[optimizer]
         rule.stepping = {
             positions[id(p)]: group

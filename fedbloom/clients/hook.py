@@ -121,7 +121,9 @@ class LocalTraining(Generic[ReplyT]):
         before, after = dict(zip(self._tensors, self._arrays, strict=True)), self._trained()
         if not self._plain:
             self._check_followed(before)
-            self.follower.catch_up()
+        if self.follower.rewind:
+            now = dict(zip(map(id, self._loaded), self._tensors.values(), strict=True))
+            self.follower.rewind.catch_up([now[id(p)] for p in self.rule.parameters])
         self.rule.weight = wire.weight(num_examples, self._config[wire.WEIGHTING])
         changes = self._layout.changes(before, after, self._shared.dtype)
         parts = {**self.rule.reply(changes["update"]), "buffers": changes["buffers"]}

@@ -1,32 +1,36 @@
 """Takes steps out of a rule's counts when a user's loop goes back, as to its best epoch."""
 
+from collections.abc import Sequence
 from copy import copy
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from fedbloom.algorithms.rule import LocalRule
 
+Place: TypeAlias = tuple[float, ...]  # the norm of each parameter, by which a model is known again
+
 
 class Rewind:
-    """A loop has gone back if it wrote the parameters, and they are as after an earlier step."""
-
     def __init__(self, rule: LocalRule) -> None:
-        self._rule, self._versions = rule, list[int]()
-        self._counts: dict[tuple[float, ...], dict[str, Any]] = {}
+        self._rule, self._last = rule, Place()
+        self._counts: dict[Place, dict[str, Any]] = {}
 
     def mark(self, *_: object) -> None:
         """Call after each step."""
-        rule = self._rule
-        self._counts[self._place()] = {name: copy(getattr(rule, name)) for name in rule.path_counts}
-        self._versions = [p._version for p in rule.parameters]
+        self._last = _place(self._rule.parameters)
+        self._counts[self._last] = self._now()
 
-    def catch_up(self) -> None:
-        if self._counts and self._versions != [p._version for p in self._rule.parameters]:
-            for name, value in self._counts.get(self._place(), {}).items():
+    def catch_up(self, parameters: Sequence[torch.Tensor]) -> None:
+        """The loop may have written them since: to go back, or as a constraint does."""
+        if self._last and (place := _place(parameters)) != self._last:
+            for name, value in self._counts.setdefault(place, self._now()).items():
                 setattr(self._rule, name, copy(value))
 
-    @torch.no_grad()
-    def _place(self) -> tuple[float, ...]:
-        norms = torch._foreach_norm(self._rule.parameters, dtype=torch.float64)
-        return tuple(torch.stack(norms).tolist())
+    def _now(self) -> dict[str, Any]:
+        return {name: copy(getattr(self._rule, name)) for name in self._rule.path_counts}
+
+
+@torch.no_grad()
+def _place(parameters: Sequence[torch.Tensor]) -> Place:
+    return tuple(norm.item() for norm in torch._foreach_norm([*parameters], dtype=torch.float64))
