@@ -406,3 +406,15 @@ def test_nor_with_one_that_was_not(init):
     init()
     deploy(folder=(folder := stop_after_first_sum([2])))
     assert [row["clients"] for row in folder.history()] == [2, 3, 3]
+
+
+def test_the_last_scores_say_which_site_they_lack(init):
+    init("--min-examples", 1)
+    said = []
+
+    def lose(message):
+        if (job := jobs.job_in(message)).kind == "evaluate" and job.clients == [2]:
+            message.content = RecordDict()
+
+    deploy(lambda event: said.append(event.get("summary", "")), tamper=lose)
+    assert "The last scores at the clients lack 1 of them: 2 (west)." in "".join(said)

@@ -53,6 +53,8 @@ def add_to(parent: options.Commands) -> None:
     add("check", _check, "Test a site's plan, data, versions and connection.")
     start = add("start", _start, "Start the server or a site, by its folder.", "[settings]")
     rehearse = add("rehearse", _rehearse, "Run a whole kit on this machine.", "[settings]")
+    start.epilog = rehearse.epilog = "The kit's config.toml takes the place of these defaults."
+    start.epilog += " A run goes to the server's folder run/."
     for parser in (init, start, rehearse):
         options.add_settings(parser, without=NOT_AT_SITES)
 

@@ -33,6 +33,7 @@ class Evaluation:
         self.tested: Tally | None = None  # the latest of each
         self.held: Tally | None = None
         self.by_client: dict[int, Row] = {}  # where the server may see them
+        self.unscored: list[int] = []  # clients that `held` should have, but lacks
         self._sizes = [workload.scored_sizes(validating) for validating in (False, True)]
         for sizes in self._sizes:
             sizes[attackers] = 0
@@ -123,6 +124,9 @@ class Evaluation:
         during = "validation" if validating else "evaluation"
         causes = {client: f"in {during}, {why}" for client, why in failures.items()}
         self.nodes.report(round_, causes, self.note)
+        if tally.count and not validating:
+            scored = {client for _, reply in replies for client in reply.counts} - failures.keys()
+            self.unscored = sorted({*self._cohort(round_, False)} - scored)
         return tally if tally.count else None, by_client
 
 

@@ -49,6 +49,9 @@ def finish(
         said.append(f"Best, in best.pt, was round {best}: {headline(history[best - 1], True)}")
     if failed := sum(row.get("failed", 0) for row in history):
         said.append(f"A client was left out of a round {failed} time(s): see run.log.")
+    if lacking := evaluation.unscored:
+        some = ", ".join(map(evaluation.nodes.name, lacking[:8]))
+        said.append(f"The last scores at the clients lack {len(lacking)} of them: {some}.")
     finding = [*_finding(history, evaluation), *said]
     report = run.Report(
         settings, finding, history, workload.account(), tally, task.classes, by_client, remarks

@@ -136,7 +136,9 @@ class Contract:
             raise ProtocolError(
                 f"A client sent a plain model, so it did not do its half of {rule}. Wrap its "
                 "training loop in `with fedbloom.clients.local_training(...) as training:` and "
-                f"return `training.reply(...)`, or use fedbloom.clients.TorchClient.{own}"
+                f"return `training.reply(...)`, or use fedbloom.clients.TorchClient.{own} "
+                "If you have, end the flower-superlink of an earlier `flwr run`: it may be running "
+                "another copy of your app."
             )
         if self.buffers is None and not self._only_averages():
             raise ProtocolError(
