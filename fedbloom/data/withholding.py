@@ -25,7 +25,8 @@ def count(whose: Vector) -> int:
 
 def common(texts: Texts, rows: Vector, whose: Vector, least: int) -> dict[str, int]:
     """The texts that so many patients hold among these rows, each with how many do."""
-    pairs = np.unique(whose * len(texts.values) + texts.codes[rows])
+    # With counts it sorts, which for so many different values is several times as fast as hashing.
+    pairs, _ = np.unique(whose * len(texts.values) + texts.codes[rows], return_counts=True)
     counts = np.bincount(pairs % len(texts.values)).tolist()
     return {text: n for text, n in zip(texts.values, counts, strict=False) if text and n >= least}
 
