@@ -109,7 +109,7 @@ class Contest:
             loaded = Experiment(Settings.parse(self.settings | {"kernels": False})).workload
         task, folder = loaded.task, self.folder
         (folder / "settings.json").write_text(json.dumps(loaded.settings.values()))
-        (folder / "members.json").write_text(json.dumps([m.tolist() for m in task.members]))
+        (folder / "members.json").write_text(json.dumps([m.tolist() for m in task.data.members]))
         torch.save(loaded.model, folder / "initial.pt")
         for name, part in (("train", task.data.train), ("test", task.data.test)):
             inputs = task.data_schema.prepare(part.inputs[part.rows])
