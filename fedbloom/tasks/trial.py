@@ -72,10 +72,10 @@ def _try(workload: Workload, client: int, _: threading.Event) -> float:
     objective, data = workload.objective, workload.train_data(client)
     traces = Traces([workload.task, data, *workload.model.modules()])
     seeds.seed_globals(workload.settings.seed, "trial")
-    inputs, targets = workload.first_batch(data, 2)
+    inputs, targets = workload.first_batch(data, 2, augmented=True)
     workload.model.train()
     try:
-        output = objective.output(objective.inputs(workload.task.augment(inputs), targets))
+        output = objective.output(objective.inputs(inputs, targets))
     except (RuntimeError, AssertionError, ValueError, TypeError, AttributeError) as error:
         raise SettingsError(_misfit(workload, inputs, error)) from error
     if workload.cross_entropy and are_labels(targets):
@@ -105,10 +105,10 @@ def _again(workload: Workload, client: int, _: threading.Event) -> float:
     """The same batch under the same seed. Its loss differs if the user's code keeps state."""
     objective, data = workload.objective, workload.train_data(client)
     seeds.seed_globals(workload.settings.seed, "trial")
-    inputs, targets = workload.first_batch(data, 2)
+    inputs, targets = workload.first_batch(data, 2, augmented=True)
     workload.reset_scratch()
     workload.model.train()
-    output = objective.output(objective.inputs(workload.task.augment(inputs), targets))
+    output = objective.output(objective.inputs(inputs, targets))
     return float(objective.loss(output, targets).item())
 
 

@@ -97,10 +97,13 @@ class Workload:
     def optimizer(self) -> torch.optim.Optimizer:
         return self.task.optimizer(list(self._offered))
 
-    def first_batch(self, data: Dataset[Any], size: int) -> Pair:
-        """On the model's device. Examples repeat if there are too few."""
-        pair = batches.fetcher(data, self.collate)(torch.arange(size) % batches.count(data))
-        return to_device(pair[0], self.device), to_device(pair[1], self.device)
+    def first_batch(self, data: Dataset[Any], size: int, augmented: bool = False) -> Pair:
+        """On the model's device, as in training only after `augment`. Examples may repeat."""
+        inputs, targets = batches.fetcher(data, self.collate)(
+            torch.arange(size) % batches.count(data)
+        )
+        inputs = self.task.augment(inputs) if augmented else inputs
+        return to_device(inputs, self.device), to_device(targets, self.device)
 
     def _freeze_the_rest(self) -> None:
         """What the task's own optimizer does not hold."""
