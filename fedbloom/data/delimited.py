@@ -143,6 +143,9 @@ def _cells(
 
 def _parsed(data: Any, separator: str, width: int) -> list[Any]:
     names = [str(i) for i in range(width)]
+    if len(data) < _BLOCK:  # a thread of Arrow's that frees Python's bytes as Python ends aborts it
+        (copy := pa.BufferOutputStream()).write(data)
+        data = copy.getvalue()
     columns = pyarrow.csv.read_csv(
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(column_names=names, block_size=max(_BLOCK, 2**13 * width)),
