@@ -97,26 +97,20 @@ def of_parts(parts: Sequence[Listing], tests: Sequence[Listing], draft: Schema) 
         return list(parts[0].remarks)
     said = [f"{Path(part.source).name}: {remark}" for part in files for remark in part.remarks]
     known, categories = draft.without_empty(), dict[str, dict[str, Iterable[str]]]()
+    bare: dict[str, str] = {}  # a file that gives no unit to a column that has one
     for part in files if not draft.images else ():
-        found = part.named_as(known).columns.items()
+        file, found = Path(part.source).name, part.named_as(known).columns.items()
         texts = {
             n: c.texts.values for n, c in found if c.texts and known.form(n).kind == "category"
         }
-        categories[Path(part.source).name] = dict(texts)
-    return said + strangers(categories) + _units_of_one(files, known)
-
-
-def _units_of_one(files: Sequence[Listing], known: Schema) -> list[str]:
-    bare = {
-        name: Path(part.source).name
-        for part in (files if not known.images else ())
-        for name, column in part.named_as(known).columns.items()
-        if column.form.kind == "number" and known.form(name).unit and not column.form.unit
-    }
-    return [
+        categories[file] = dict(texts)
+        plain = (n for n, c in found if c.form.kind == "number" and not c.form.unit)
+        bare |= {name: file for name in plain if known.form(name).unit}
+    units = [
         f"{file} gives {name!r} no unit. Is it in {known.form(name).unit}, as in another file?"
         for name, file in bare.items()
     ]
+    return said + strangers(categories) + units
 
 
 def strangers(sites: Mapping[str, Mapping[str, Iterable[str]]]) -> list[str]:

@@ -35,9 +35,8 @@ class Cores(Nodes):
     ) -> None:
         s, self._masking = experiment.settings, _Masking()
         super().__init__(LocalGrid(self._masking.app, s.nodes(workers=1)), s, str(folder))
-        self.pool: Pool[Node] = Pool(
-            processes, _Watched(experiment), partial(_recipe, experiment, folder)
-        )
+        node = _Watched(experiment) if processes > 1 else Node(experiment)
+        self.pool: Pool[Node] = Pool(processes, node, partial(_recipe, experiment, folder))
         self.pool.may_fork, self._listener = s.threads == 1, listener
         self._keep_in_turn(experiment.workload.kept_state)
 

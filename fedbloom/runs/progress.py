@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -29,17 +30,13 @@ def heading(settings: Settings) -> str:
 
 def headline(row: Row, whole: bool = False) -> str:
     """Unless it is `whole`, it leaves room for a bar."""
-    tested = row.get("test-loss") is not None
-    where, side = ("test", "") if tested else ("client", "client-")
-    scores = [
-        "test-loss" if tested else "client-loss",
-        f"{side}accuracy",
-        *[f"{side}auroc", "client-accuracy"] * whole,
-    ]
-    if row.get(f"{side}rmse") is not None:
-        scores = [f"{side}rmse", *[f"{side}mae"] * whole, f"{side}r2"]
+    side = "client" if row.get("test-loss") is None else "test"
+    column = partial(column_of, side)
+    scores = [column("loss"), column("accuracy"), *[column("auroc"), "client-accuracy"] * whole]
+    if row.get(column("rmse")) is not None:
+        scores = [column("rmse"), *[column("mae")] * whole, column("r2")]
     if whole:
-        scores += [column_of(where, name) for name in own_metrics(row, where)]
+        scores += map(column, own_metrics(row, side))
     names = {"train-loss": "loss"} | {column: title(column) for column in (*scores, "epsilon")}
     return "  ".join(
         f"{name} {value:.1%}" if "accuracy" in name else f"{name} {value:.4g}"

@@ -87,9 +87,11 @@ class Evaluation:
             return []
         return cohorts.sample(eligible, size, seeds.generator(s.seed, "evaluators", round_))
 
-    def _ask(self, round_: int, model: Model, validating: bool) -> list[tuple[list[int], Reply]]:
+    def _ask(
+        self, round_: int, cohort: list[int], model: Model, validating: bool
+    ) -> list[tuple[list[int], Reply]]:
         nodes, sizes = self.nodes, self._sizes[validating]
-        if not (costs := {c: float(sizes[c]) for c in self._cohort(round_, validating)}):
+        if not (costs := {c: float(sizes[c]) for c in cohort}):
             return []
         work = nodes.assign("evaluate", round_, costs)
         for _, job in work:
@@ -103,7 +105,8 @@ class Evaluation:
     def _at_clients(
         self, round_: int, model: Model, validating: bool
     ) -> tuple[Tally | None, dict[int, Row]]:
-        replies = self._ask(round_, model, validating)
+        cohort = self._cohort(round_, validating)
+        replies = self._ask(round_, cohort, model, validating)
         # Where the task does not say how many classes there are, most replies decide.
         named = len(self.workload.task.classes) * self.workload.cross_entropy
         votes = [Tally(reply.parts).classes for _, reply in replies if reply.counts]
@@ -126,7 +129,7 @@ class Evaluation:
         self.nodes.report(round_, causes, self.note)
         if tally.count and not validating:
             scored = {client for _, reply in replies for client in reply.counts} - failures.keys()
-            self.unscored = sorted({*self._cohort(round_, False)} - scored)
+            self.unscored = sorted({*cohort} - scored)
         return tally if tally.count else None, by_client
 
 
